@@ -1,0 +1,1 @@
+//! Keeps a Kubernetes node as its OperatingSystemConfig says.

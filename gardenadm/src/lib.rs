@@ -1,0 +1,1 @@
+//! Makes bootstrap tokens and joins machines to a Kubernetes cluster.

@@ -1,0 +1,34 @@
+//! Where things live on a node. Gardener fixes most of these paths.
+
+/// The agent's configuration, credentials and state.
+pub const BASE_DIR: &str = "/var/lib/gardener-node-agent";
+/// The installed agent.
+pub const AGENT_BINARY: &str = "/opt/bin/gardener-node-agent";
+/// The cluster's CA bundle.
+pub const CLUSTER_CA: &str = "/var/lib/gardener-node-agent/cluster-ca.crt";
+/// The name in the agent's certificate.
+pub const MACHINE_NAME: &str = "/var/lib/gardener-node-agent/machine-name";
+/// The optional zone, which becomes a Node label.
+pub const ZONE: &str = "/var/lib/gardener-node-agent/zone";
+/// The token that buys the agent's and the kubelet's certificates.
+pub const BOOTSTRAP_TOKEN: &str = "/var/lib/gardener-node-agent/credentials/bootstrap-token";
+/// The agent's own kubeconfig.
+pub const AGENT_KUBECONFIG: &str = "/var/lib/gardener-node-agent/credentials/kubeconfig";
+/// Registry logins, in the form of Docker's `config.json`.
+pub const REGISTRY_LOGINS: &str = "/etc/gardener-node-agent/registry-logins.json";
+/// What running programs say of themselves; empty after a reboot.
+pub const RUN_DIR: &str = "/run/gardener-node-agent";
+/// Unit files and drop-ins that we write.
+pub const UNIT_DIR: &str = "/etc/systemd/system";
+/// containerd's configuration.
+pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+/// One directory per registry, each with a `hosts.toml`.
+pub const REGISTRY_HOSTS_DIR: &str = "/etc/containerd/certs.d";
+/// The kubelet's state.
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+/// The kubeconfig with which the kubelet asks for its certificate.
+pub const KUBELET_BOOTSTRAP_KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig-bootstrap";
+/// The kubeconfig that the kubelet writes for itself.
+pub const KUBELET_KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig-real";
+/// The kubelet's client certificate and key.
+pub const KUBELET_CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";

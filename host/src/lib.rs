@@ -1,0 +1,17 @@
+//! The machine: paths under a root, durable writes, subprocesses, retries and logging.
+
+pub mod digest;
+pub mod durable;
+pub mod duration;
+pub mod layout;
+pub mod logging;
+pub mod path;
+pub mod process;
+pub mod progress;
+pub mod retry;
+pub mod root;
+pub mod startup;
+
+pub use digest::Digest;
+pub use path::NodePath;
+pub use root::Root;

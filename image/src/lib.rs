@@ -1,0 +1,1 @@
+//! A registry client that takes single files out of OCI images.

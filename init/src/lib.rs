@@ -1,0 +1,1 @@
+//! Fetches and installs gardener-node-agent on a new machine.

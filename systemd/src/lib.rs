@@ -1,0 +1,1 @@
+//! The D-Bus client for systemd, unit names and unit text.
