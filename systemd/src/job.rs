@@ -1,0 +1,199 @@
+//! Following a queued job to its result.
+//!
+//! systemd announces the end of a job to whoever asked for it, so we never `Subscribe`. The one match rule exists
+//! only while a job is followed, and an idle agent gets no signals.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
+};
+use zbus::{Connection, MatchRule, MessageStream, OwnedObjectPath, message::Type};
+
+use crate::{Systemd, UnitName, UnitState, bus};
+
+/// How often we ask about a job, in case its signal was lost.
+const ASK_EVERY: Duration = Duration::from_secs(2);
+/// The results kept for jobs that nobody waits on at the moment, other programs' jobs included.
+const KEPT_RESULTS: usize = 65_536;
+
+/// Where a job stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JobOutcome {
+    /// It succeeded.
+    Done,
+    /// It ended with this result of systemd's, such as `failed`, `timeout`, `dependency` or `canceled`.
+    Failed(String),
+    /// It has not ended yet.
+    Running,
+}
+
+/// A queued job. Dropping it does not cancel the job.
+#[derive(Debug)]
+pub struct Job(Stage);
+
+#[derive(Debug)]
+enum Stage {
+    Queued(Queued),
+    Ended(JobOutcome),
+}
+
+#[derive(Debug)]
+struct Queued {
+    systemd: Systemd,
+    listener: Arc<Listener>,
+    id: u32,
+    unit: UnitName,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Goal {
+    Up,
+    Down,
+}
+
+impl Job {
+    pub(crate) fn done() -> Self {
+        Self(Stage::Ended(JobOutcome::Done))
+    }
+
+    pub(crate) fn queued(
+        systemd: Systemd,
+        listener: Arc<Listener>,
+        path: &str,
+        unit: UnitName,
+        goal: Goal,
+    ) -> Result<Self> {
+        let id = path.rsplit('/').next().and_then(|id| id.parse().ok());
+        let id = id.with_context(|| format!("systemd named the job {path}, which has no number"))?;
+        Ok(Self(Stage::Queued(Queued { systemd, listener, id, unit, goal })))
+    }
+
+    /// Waits up to `deadline` for the job's end. It is safe to cancel, and to call again.
+    pub async fn wait(&mut self, deadline: Duration) -> JobOutcome {
+        let outcome = match &self.0 {
+            Stage::Ended(outcome) => return outcome.clone(),
+            Stage::Queued(job) => job.wait(deadline).await,
+        };
+        if outcome != JobOutcome::Running {
+            self.0 = Stage::Ended(outcome.clone());
+        }
+        outcome
+    }
+}
+
+impl Queued {
+    async fn wait(&self, deadline: Duration) -> JobOutcome {
+        let began = Instant::now();
+        loop {
+            let asked = async {
+                sleep(deadline.saturating_sub(began.elapsed()).min(ASK_EVERY)).await;
+                timeout(deadline.saturating_sub(began.elapsed()).max(ASK_EVERY), self.ask()).await?
+            };
+            let answer = tokio::select! {
+                biased;
+                Some(outcome) = self.listener.outcome(self.id) => return outcome,
+                answer = asked => answer,
+            };
+            match answer {
+                Ok(JobOutcome::Running) => {}
+                Ok(outcome) => return outcome,
+                Err(error) => tracing::debug!(unit = %self.unit, "Cannot ask about a job: {error:#}"),
+            }
+            if began.elapsed() >= deadline {
+                return JobOutcome::Running;
+            }
+        }
+    }
+
+    async fn ask(&self) -> Result<JobOutcome> {
+        match self.systemd.bus.call(bus::MANAGER_PATH, bus::MANAGER, "GetJob", &(self.id,)).await {
+            Ok(_) => Ok(JobOutcome::Running),
+            Err(error) if bus::is_refusal(&error, &["NoSuchJob"]) => {
+                Ok(judge(self.goal, &self.systemd.state(&self.unit).await?))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// The outcome of a job that ended unheard, by what became of its unit.
+fn judge(goal: Goal, state: &UnitState) -> JobOutcome {
+    let clean = matches!(state.result.as_str(), "" | "success");
+    match (goal, state.active_state.as_str()) {
+        (Goal::Up, "active" | "reloading") | (Goal::Down, "inactive" | "failed") => JobOutcome::Done,
+        (Goal::Up, "inactive") if clean => JobOutcome::Done,
+        (Goal::Up, _) if !clean => JobOutcome::Failed("failed".into()),
+        _ => JobOutcome::Failed("canceled".into()),
+    }
+}
+
+/// Collects the results of jobs for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    ended: watch::Receiver<BTreeMap<u32, JobOutcome>>,
+    task: JoinHandle<()>,
+}
+
+impl Listener {
+    pub(crate) async fn on(connection: &Connection) -> Result<Self> {
+        let rule = MatchRule::builder().msg_type(Type::Signal).sender(bus::SERVICE).path(bus::MANAGER_PATH);
+        let rule = rule.interface(bus::MANAGER).member("JobRemoved").build()?;
+        let signals = timeout(bus::CALL_DEADLINE, MessageStream::for_match_rule(rule, connection, None)).await;
+        let mut signals = signals.context("the D-Bus daemon does not answer")??;
+        let (results, ended) = watch::channel(BTreeMap::new());
+        let task = tokio::spawn(async move {
+            while let Some(Ok(signal)) = signals.next().await {
+                let body = signal.body().deserialize::<(u32, OwnedObjectPath, String, String)>();
+                let Ok((id, _, _, result)) = body else { continue };
+                results.send_modify(|ended| {
+                    ended.insert(id, if result == "done" { JobOutcome::Done } else { JobOutcome::Failed(result) });
+                    if ended.len() > KEPT_RESULTS {
+                        ended.pop_first();
+                    }
+                });
+            }
+        });
+        Ok(Self { ended, task })
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        !self.task.is_finished()
+    }
+
+    /// `None` if the connection is lost first.
+    async fn outcome(&self, id: u32) -> Option<JobOutcome> {
+        self.ended.clone().wait_for(|ended| ended.contains_key(&id)).await.ok()?.get(&id).cloned()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unheard_job_is_judged_by_its_unit() {
+        for (goal, active, result, done) in [
+            (Goal::Up, "active", "success", true),
+            (Goal::Up, "inactive", "success", true),
+            (Goal::Up, "failed", "exit-code", false),
+            (Goal::Up, "activating", "exit-code", false),
+            (Goal::Down, "failed", "timeout", true),
+            (Goal::Down, "active", "success", false),
+        ] {
+            let state = UnitState { active_state: active.into(), result: result.into(), ..UnitState::default() };
+            assert_eq!(judge(goal, &state) == JobOutcome::Done, done, "{goal:?} {active} {result}");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A unit's state, read in one call so that its parts agree.
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::Result;
+use nix::time::{ClockId, clock_gettime};
+use zbus::{OwnedObjectPath, OwnedVariant};
+
+use crate::{
+    UnitName,
+    bus::{self, Bus},
+};
+
+/// How a unit stands. What its type lacks is empty or zero.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct UnitState {
+    /// `loaded`, `not-found`, `masked`, `bad-setting` or `error`.
+    pub load_state: String,
+    /// `active`, `reloading`, `inactive`, `failed`, `activating` or `deactivating`.
+    pub active_state: String,
+    /// The finer state, such as `running`, `dead` or `auto-restart`.
+    pub sub_state: String,
+    /// The ID of the latest run in hex, or empty.
+    pub invocation_id: String,
+    /// The automatic restarts since the last explicit start.
+    pub restarts: u32,
+    /// The main process, or 0.
+    pub main_pid: u32,
+    /// `success`, or how the unit failed.
+    pub result: String,
+    /// The main process's exit status or signal.
+    pub exit_status: i32,
+    /// A service's `Type=`.
+    pub service_type: String,
+    /// The timers, sockets and paths that start this unit.
+    pub triggered_by: Vec<String>,
+    /// The time since the state changed, by the monotonic clock.
+    pub in_state_for: Duration,
+    /// Whether a job is queued for the unit.
+    pub has_job: bool,
+}
+
+struct Properties(HashMap<String, OwnedVariant>);
+
+impl Properties {
+    fn take<T: TryFrom<OwnedVariant> + Default>(&mut self, name: &str) -> T {
+        self.0.remove(name).and_then(|value| value.try_into().ok()).unwrap_or_default()
+    }
+}
+
+pub(crate) async fn read(bus: &Bus, unit: &UnitName) -> Result<UnitState> {
+    let every_interface = "";
+    let reply = bus.call(&object_path(unit), bus::PROPERTIES, "GetAll", &(every_interface,)).await?;
+    let mut all = Properties(reply.body().deserialize()?);
+    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
+    let invocation_id: Vec<u8> = all.take("InvocationID");
+    let (job, _): (u32, OwnedObjectPath) = all.take("Job");
+    Ok(UnitState {
+        load_state: all.take("LoadState"),
+        active_state: all.take("ActiveState"),
+        sub_state: all.take("SubState"),
+        invocation_id: invocation_id.iter().map(|byte| format!("{byte:02x}")).collect(),
+        restarts: all.take("NRestarts"),
+        main_pid: all.take("MainPID"),
+        result: all.take("Result"),
+        exit_status: all.take("ExecMainStatus"),
+        service_type: if unit.parts().2 == "service" { all.take("Type") } else { String::new() },
+        triggered_by: all.take("TriggeredBy"),
+        in_state_for: now.saturating_sub(Duration::from_micros(all.take("StateChangeTimestampMonotonic"))),
+        has_job: job != 0,
+    })
+}
+
+/// Asking at this path loads the unit, so it cannot be collected between two calls.
+fn object_path(unit: &UnitName) -> String {
+    let escaped = unit.as_str().bytes().enumerate().map(|(index, byte)| {
+        let plain = byte.is_ascii_alphabetic() || (index > 0 && byte.is_ascii_digit());
+        if plain { char::from(byte).to_string() } else { format!("_{byte:02x}") }
+    });
+    format!("{}/unit/{}", bus::MANAGER_PATH, escaped.collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_names_as_systemd_does() {
+        let path = object_path(&"1a-2@b_.service".parse().unwrap());
+        assert_eq!(path, "/org/freedesktop/systemd1/unit/_31a_2d2_40b_5f_2eservice");
+    }
+}
