@@ -1,1 +1,89 @@
-//! A registry client that takes single files out of OCI images.
+//! A registry client that takes single files out of OCI images, with no containerd and no mount.
+//!
+//! A pull goes from `hosts` (whom to ask) through `registry` (asking, with `auth`) and `manifest` (which layers) to
+//! `extract` (which layer next) and `layer` (one pass over one archive).
+
+mod auth;
+mod error;
+mod extract;
+mod files;
+mod hosts;
+mod http;
+mod layer;
+mod logins;
+mod manifest;
+mod output;
+mod reference;
+mod registry;
+mod tls;
+mod web;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
+
+use host::{Digest, NodePath, Root};
+
+pub use error::{Fault, PullError};
+pub use reference::{BadReference, Reference};
+pub use web::{download, probe};
+
+use crate::{files::Files, output::Outputs, registry::Registry};
+
+/// What a pull sees besides the files of its root.
+#[derive(Default)]
+pub struct Settings {
+    /// Files laid over the root's: `hosts.toml`, CA files, logins. `None` reads as if the file were removed.
+    pub overlay: BTreeMap<NodePath, Option<Arc<[u8]>>>,
+    /// Login files besides [`host::layout::REGISTRY_LOGINS`]. Absent ones are fine.
+    pub logins: Vec<NodePath>,
+}
+
+/// One file to take out of an image.
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    /// Its path in the image's merged file system.
+    pub path_in_image: String,
+    /// The real path to create, with mode 0600. It is not synced.
+    pub destination: PathBuf,
+}
+
+/// Pulls files from images. It reads the CA store once, so make a new one for each round of pulls.
+pub struct Puller {
+    files: Files,
+    logins: Vec<NodePath>,
+    store: OnceLock<tls::Certificates>,
+}
+
+impl Puller {
+    /// A puller that follows the mirrors, CAs and logins of `root`.
+    pub fn new(root: &Root, settings: Settings) -> Self {
+        Self { files: Files::new(root, settings.overlay), logins: settings.logins, store: OnceLock::new() }
+    }
+
+    /// Writes the wanted files and returns their digests in the same order. If it fails or is dropped, none is left.
+    pub async fn pull(&self, image: &Reference, wanted: &[Wanted]) -> Result<Vec<Digest>, PullError> {
+        let pulled = async {
+            let mut outputs = Outputs::default();
+            let lookups = extract::Lookups::new(wanted, &mut outputs)?;
+            let mut registry = Registry::new(self, image)?;
+            let resolved = manifest::resolve(&mut registry, image).await?;
+            tracing::debug!(%image, digest = %resolved.digest, "Resolved an image");
+            // All that is fetched from here on is pinned by `resolved.digest`.
+            let layers = manifest::layers(&mut registry, resolved).await?;
+            let digests = lookups.run(&mut registry, &layers).await?;
+            outputs.keep();
+            Ok(digests)
+        };
+        pulled.await.map_err(|error: PullError| error.about(format_args!("cannot pull {image}")))
+    }
+
+    fn store(&self) -> &tls::Certificates {
+        self.store.get_or_init(|| tls::store(&self.files))
+    }
+}
+
+#[cfg(test)]
+mod tests;
