@@ -1,0 +1,113 @@
+//! Reads YAML and JSON into a JSON tree, as Kubernetes does. No other module knows `serde_yaml`.
+//!
+//! The YAML 1.1 spellings of numbers and booleans (`0644`, `yes`) stay text here, and `fields` reads them where such a
+//! value is due. Messages never quote the document, which may hold secrets.
+
+mod scan;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::{borrow::Cow, fmt::Write};
+
+use serde::de::DeserializeSeed;
+use serde_json::Value;
+
+pub use crate::fields::{Problem, Problems};
+use tree::{Budget, Tree};
+
+/// The size of the largest document. Whoever reads one from a stream can stop one byte later.
+pub const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+const MAX_EXPANDED_BYTES: usize = 64 << 20;
+const MAX_VALUES: usize = 2_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+enum Limit {
+    #[error("the document is larger than the limit of {} MiB: deliver big files by imageRef", MAX_BYTES >> 20)]
+    Size,
+    #[error("the document is nested deeper than the limit of {MAX_DEPTH} levels: flatten it")]
+    Depth,
+    #[error("the document has more than the limit of {MAX_VALUES} values: shorten its lists")]
+    Values,
+    #[error("the document expands past the limit of {} MiB: use fewer aliases and values", MAX_EXPANDED_BYTES >> 20)]
+    Expansion,
+}
+
+impl From<Limit> for Problem {
+    fn from(limit: Limit) -> Self {
+        Self::new("", limit.to_string())
+    }
+}
+
+/// Reads the first document in `bytes`. An empty one is `null`.
+pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Limit::Size.into());
+    }
+    let text = to_text(bytes)?;
+    let text = text.trim_start_matches('\u{feff}');
+    match parse_json(text)? {
+        Some(value) => Ok(value),
+        None => parse_yaml(text),
+    }
+}
+
+/// Writes JSON that a YAML 1.1 parser reads to the same values.
+pub fn to_json(value: &Value) -> String {
+    let mut json = String::new();
+    for c in value.to_string().chars() {
+        // YAML refuses these raw, or takes them for line breaks.
+        if matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}') {
+            let _infallible = write!(json, "\\u{:04x}", u32::from(c));
+        } else {
+            json.push(c);
+        }
+    }
+    json + "\n"
+}
+
+fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+        text.ok().filter(|_| odd.is_empty()).map(Cow::Owned)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => str::from_utf8(bytes).ok().map(Cow::Borrowed),
+    };
+    text.ok_or_else(|| Problem::new("", "the document is not UTF-8 text: save it as UTF-8, with binary data in base64"))
+}
+
+/// `None` if the text is no JSON. JSON goes first because the YAML parser refuses its surrogate pairs.
+fn parse_json(text: &str) -> Result<Option<Value>, Limit> {
+    let budget = Budget::default();
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let value = Tree::json(&budget).deserialize(&mut parser).ok();
+    budget.passed_limit().map_or_else(|| Ok(value.filter(|_| parser.end().is_ok())), Err)
+}
+
+fn parse_yaml(text: &str) -> Result<Value, Problem> {
+    scan::check(text)?;
+    let Some(first) = serde_yaml::Deserializer::from_str(text).next() else { return Ok(Value::Null) };
+    let budget = Budget::default();
+    Tree::yaml(&budget)
+        .deserialize(first)
+        .map_err(|error| budget.passed_limit().map_or_else(|| explain(&error), Into::into))
+}
+
+fn explain(error: &serde_yaml::Error) -> Problem {
+    let text = error.to_string();
+    if text.starts_with("repetition limit") {
+        return Limit::Expansion.into();
+    }
+    // The parser's syntax errors are fixed phrases. These others quote the value.
+    let quotes = text.contains("invalid value") || text.contains("invalid type");
+    let reason =
+        if quotes { "a value does not fit its tag" } else { text.split(" at line ").next().unwrap_or_default() };
+    let place =
+        error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column())).unwrap_or_default();
+    Problem::new("", format!("bad YAML{place} ({reason}): check the indentation, quotes and brackets up to there"))
+}

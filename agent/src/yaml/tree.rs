@@ -1,0 +1,154 @@
+//! Builds the tree, and charges every value to a budget, since an alias is expanded at each use.
+
+use std::{cell::Cell, fmt};
+
+use serde::de::{
+    DeserializeSeed, Deserializer, EnumAccess, Error, IgnoredAny, MapAccess, SeqAccess, VariantAccess, Visitor,
+};
+use serde_json::{Map, Number, Value};
+
+use super::{Limit, MAX_DEPTH, MAX_EXPANDED_BYTES};
+
+/// What a value costs besides its text, and what a mapping costs on top of that.
+const VALUE_BYTES: usize = 32;
+const MAPPING_BYTES: usize = 96;
+
+#[derive(Default)]
+pub struct Budget {
+    spent: Cell<usize>,
+    passed: Cell<Option<Limit>>,
+}
+
+impl Budget {
+    pub fn passed_limit(&self) -> Option<Limit> {
+        self.passed.get()
+    }
+
+    fn charge<E: Error>(&self, bytes: usize) -> Result<(), E> {
+        self.spent.set(self.spent.get() + bytes);
+        if self.spent.get() > MAX_EXPANDED_BYTES { Err(self.refuse(Limit::Expansion)) } else { Ok(()) }
+    }
+
+    fn refuse<E: Error>(&self, limit: Limit) -> E {
+        self.passed.set(Some(limit));
+        E::custom(limit)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Tree<'a> {
+    budget: &'a Budget,
+    depth: usize,
+    merges: bool,
+}
+
+impl<'a> Tree<'a> {
+    pub fn json(budget: &'a Budget) -> Self {
+        Self { budget, depth: 0, merges: false }
+    }
+
+    pub fn yaml(budget: &'a Budget) -> Self {
+        Self { budget, depth: 0, merges: true }
+    }
+
+    fn deeper<E: Error>(self) -> Result<Self, E> {
+        if self.depth == MAX_DEPTH {
+            Err(self.budget.refuse(Limit::Depth))
+        } else {
+            Ok(Self { depth: self.depth + 1, ..self })
+        }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Tree<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Value, D::Error> {
+        self.budget.charge(VALUE_BYTES)?;
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Tree<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i128<E: Error>(self, value: i128) -> Result<Value, E> {
+        self.visit_f64(value as f64)
+    }
+
+    fn visit_u128<E: Error>(self, value: u128) -> Result<Value, E> {
+        self.visit_f64(value as f64)
+    }
+
+    fn visit_f64<E: Error>(self, value: f64) -> Result<Value, E> {
+        Number::from_f64(value).map(Value::Number).ok_or_else(|| E::custom("a number must be finite"))
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Value, E> {
+        self.budget.charge(text.len())?;
+        Ok(text.into())
+    }
+
+    /// A value with a tag such as `!mine`, which Kubernetes ignores.
+    fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<Value, A::Error> {
+        tagged.variant::<IgnoredAny>()?.1.newtype_variant_seed(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        let mut list = Vec::new();
+        while let Some(item) = items.next_element_seed(inner)? {
+            list.push(item);
+        }
+        Ok(list.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        self.budget.charge(MAPPING_BYTES)?;
+        let mut map = Map::new();
+        while let Some((key, value)) = entries.next_entry_seed(inner, inner)? {
+            match key {
+                Value::String(key) if self.merges && key == "<<" => merge(&mut map, value)?,
+                Value::String(key) => drop(map.insert(key, value)),
+                Value::Bool(_) | Value::Number(_) => drop(map.insert(key.to_string(), value)),
+                _ => return Err(Error::custom("a key must be text")),
+            }
+        }
+        Ok(map.into())
+    }
+}
+
+/// A merge overrides the keys above it, and in a list of sources the first wins.
+fn merge<E: Error>(map: &mut Map<String, Value>, sources: Value) -> Result<(), E> {
+    let sources = if let Value::Array(list) = sources { list } else { vec![sources] };
+    for source in sources.into_iter().rev() {
+        let Value::Object(entries) = source else { return Err(E::custom("<< takes a mapping or a list of mappings")) };
+        map.extend(entries);
+    }
+    Ok(())
+}
