@@ -1,7 +1,11 @@
 //! Keeps a Kubernetes node as its OperatingSystemConfig says.
 
+pub mod bootstrap;
+pub mod cluster;
 pub mod config;
 pub mod containerd;
+pub mod controllers;
+pub mod daemon;
 pub mod fields;
 pub mod osc;
 pub mod yaml;

@@ -1,0 +1,149 @@
+//! The transport: TLS, proxies, and noticing a connection that has gone silent.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use http::{HeaderValue, Uri};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::{
+    client::{
+        legacy::{
+            self,
+            connect::{HttpConnector, proxy::Tunnel},
+        },
+        proxy::matcher::{Intercept, Matcher},
+    },
+    rt::{TokioExecutor, TokioTimer},
+};
+use jiff::Timestamp;
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+};
+use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
+
+use super::{Access, ApiError, Token, access::with_scheme, names};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// After this much silence we ask for a sign of life: an HTTP/2 ping, which passes proxies and is no API request, and
+/// a TCP probe for servers that speak only HTTP/1. A beating heart keeps both from being sent.
+const PROBE_AFTER: Duration = Duration::from_secs(25);
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const PROBES: u32 = 3;
+
+/// A pool of connections to one server under one identity. With HTTP/2 all requests share a single one.
+pub(super) struct Connection {
+    pub(super) client: kube::Client,
+    pub(super) access: Access,
+    /// The server's URL with no slash at its end.
+    pub(super) server: String,
+}
+
+impl Connection {
+    pub(super) fn new(access: Access) -> Result<Self> {
+        host::startup::prepare();
+        let server = with_scheme(&access.server).trim_end_matches('/').to_owned();
+        let uri = server.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("https") && uri.host().is_some());
+        let uri =
+            uri.with_context(|| format!("{:?} is no API server address: use https://HOST:PORT", access.server))?;
+
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
+        tcp.set_keepalive(Some(PROBE_AFTER));
+        tcp.set_keepalive_interval(Some(PROBE_INTERVAL));
+        tcp.set_keepalive_retries(Some(PROBES));
+        tcp.set_tcp_user_timeout(Some(PROBE_AFTER + PROBE_INTERVAL * PROBES));
+        let tcp = match proxy(&access, &uri)? {
+            None => BoxCloneSyncService::new(tcp.map_err(BoxError::from)),
+            Some(proxy) => {
+                let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
+                if let Some(login) = proxy.basic_auth() {
+                    tunnel = tunnel.with_auth(login.clone());
+                }
+                BoxCloneSyncService::new(tunnel.map_err(BoxError::from))
+            }
+        };
+
+        let mut tls = HttpsConnectorBuilder::new().with_tls_config(tls_config(&access)?).https_only();
+        if let Some(name) = &access.tls_server_name {
+            let name = ServerName::try_from(name.clone()).context("tls-server-name is no host name: correct it")?;
+            tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name));
+        }
+        let http = legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .http2_keep_alive_interval(PROBE_AFTER)
+            .http2_keep_alive_timeout(PROBE_INTERVAL * PROBES)
+            .http2_keep_alive_while_idle(true)
+            .build::<_, kube::client::Body>(tls.enable_all_versions().wrap_connector(tcp));
+        Ok(Self { client: kube::Client::new(http, names::NAMESPACE), access, server })
+    }
+
+    pub(super) fn authorization(&self) -> Result<Option<HeaderValue>, ApiError> {
+        let token = match &self.access.token {
+            None => return Ok(None),
+            Some(Token::Inline(token)) => token.clone(),
+            Some(Token::File(path)) => std::fs::read_to_string(path).map_err(|error| {
+                ApiError::NoCredentials(format!("cannot read the token in {} ({error}): restore it", path.display()))
+            })?,
+        };
+        let mut header = HeaderValue::try_from(format!("Bearer {}", token.trim_start_matches('\u{feff}').trim()))
+            .map_err(|_| ApiError::NoCredentials("the token is not one line of text: replace it".to_owned()))?;
+        header.set_sensitive(true);
+        Ok(Some(header))
+    }
+
+    /// What a 401 means; the server does not say.
+    pub(super) fn rejection(&self) -> ApiError {
+        let Some(identity) = &self.access.identity else { return ApiError::TokenRejected };
+        let now = Timestamp::now();
+        match identity.validity() {
+            Some((from, until)) if !(from..=until).contains(&now) => {
+                ApiError::NotValidNow { whose: "our client", now, window: format!("from {from} until {until}") }
+            }
+            _ => ApiError::CertificateRejected,
+        }
+    }
+}
+
+fn proxy(access: &Access, server: &Uri) -> Result<Option<Intercept>> {
+    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    let proxy = match &access.proxy_url {
+        Some(url) => {
+            let proxy = Matcher::builder().all(url.clone()).build().intercept(server);
+            Some(proxy.context("proxy-url is no URL: correct it")?)
+        }
+        // As in Go, the environment's proxy is not for this machine itself.
+        None if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) => None,
+        None => Matcher::from_env().intercept(server),
+    };
+    let supported = proxy.as_ref().is_none_or(|proxy| proxy.uri().scheme_str() == Some("http"));
+    ensure!(supported, "the proxy for the API server is not supported: use an http:// proxy, or set NO_PROXY");
+    Ok(proxy)
+}
+
+fn tls_config(access: &Access) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(&access.ca));
+    ensure!(
+        !roots.is_empty(),
+        "the CA bundle {} holds no PEM certificate: supply the cluster's CA bundle",
+        access.ca_file.as_ref().map_or("of the kubeconfig".into(), |path| path.to_string_lossy())
+    );
+    let provider = CryptoProvider::get_default().context("TLS is not set up")?.clone();
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
+    let Some(identity) = &access.identity else { return Ok(config.with_no_client_auth()) };
+    let key = PrivateKeyDer::from_pem_slice(&identity.key).map_err(|_| anyhow!("the client key is no PEM key"))?;
+    config
+        .with_client_auth_cert(certificates(&identity.certificate).collect(), key)
+        .context("the client certificate and its key are no usable pair")
+}
+
+fn certificates(pem: &[u8]) -> impl Iterator<Item = CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)).map_while(Result::ok)
+}

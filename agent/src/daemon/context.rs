@@ -1,0 +1,78 @@
+//! What every controller is given.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context as _, Result};
+use host::{Root, layout, logging, progress::Progress};
+use systemd::Systemd;
+use tokio::sync::watch;
+
+use crate::{
+    cluster::{Api, NodeView, SecretView, credentials, events::Recorder},
+    config::Config,
+};
+
+/// Handles on the machine and the cluster, and the latest of all that the daemon watches.
+#[derive(Clone)]
+pub struct Context {
+    /// The node's file system.
+    pub root: Root,
+    /// Where the agent's config lives.
+    pub config_dir: PathBuf,
+    /// That config, as of the last [`reload`](Self::reload).
+    pub config: watch::Receiver<Arc<Config>>,
+    /// The kernel's host name in lower case.
+    pub host_name: watch::Receiver<String>,
+    /// The API server.
+    pub api: Api,
+    /// The service manager.
+    pub systemd: Systemd,
+    /// The Node that is labelled with the host name.
+    pub node: watch::Receiver<NodeView>,
+    /// The Secret that the config names.
+    pub secret: watch::Receiver<SecretView>,
+    /// Events about the Node.
+    pub events: Recorder,
+    /// Phases, and what we wait for.
+    pub progress: Progress,
+    pub(super) config_sender: watch::Sender<Arc<Config>>,
+}
+
+impl Context {
+    /// Reads the config, the CA bundle and the kubeconfig again, and puts to use what changed. An error changes nothing.
+    pub async fn reload(&self) -> Result<()> {
+        let (file, config) = load_config(&self.root, &self.config_dir)?;
+        let access = credentials::load(&self.root, &config)?
+            .with_context(|| format!("{} is missing: restore it", layout::AGENT_KUBECONFIG))?;
+        if self.api.swap(access)? {
+            tracing::info!("Connecting anew, as the credentials or the CA bundle changed");
+        }
+        if **self.config.borrow() != config {
+            announce(&file, &config);
+            self.config_sender.send_replace(Arc::new(config));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
+    // The config file that the pending or applied OSC names.
+    let named = None;
+    let (file, mut config) = Config::load(root, dir, named)?;
+    if let Some(path) = std::env::var_os("KUBECONFIG").filter(|path| !path.is_empty()) {
+        config.kubeconfig = Some(path.into());
+    }
+    Ok((file, config))
+}
+
+/// Logs as `config` says from now on, beginning with its own name and warnings.
+pub(super) fn announce(file: &Path, config: &Config) {
+    logging::configure(config.log_level, config.log_format);
+    tracing::info!(file = %file.display(), version = env!("CARGO_PKG_VERSION"), "Using a config");
+    for warning in &config.warnings {
+        tracing::warn!(file = %file.display(), "{warning}");
+    }
+}

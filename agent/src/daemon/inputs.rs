@@ -1,0 +1,135 @@
+//! Keeps the host name, the Node and the Secret of the [`Context`] up to date, and says which of them is missing.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch::Sender;
+
+use super::Context;
+use crate::cluster::{
+    Node, NodeView, Secret, SecretView, Selector,
+    names::{NAMESPACE, label::HOST_NAME},
+    watch,
+};
+
+/// A new machine may get its name late, and cannot join until we notice.
+const NAME_CHECK_JOINING: Duration = Duration::from_secs(1);
+const NAME_CHECK_JOINED: Duration = Duration::from_secs(30);
+
+pub(super) struct Inputs {
+    pub(super) host_name: Sender<String>,
+    pub(super) node: Sender<NodeView>,
+    pub(super) secret: Sender<SecretView>,
+}
+
+impl Inputs {
+    pub(super) fn new(host_name: String) -> Self {
+        Self {
+            host_name: Sender::new(host_name),
+            node: Sender::new(NodeView::Unknown),
+            secret: Sender::new(SecretView::Unknown),
+        }
+    }
+
+    pub(super) async fn follow(&self, context: &Context) -> Result<()> {
+        tokio::try_join!(self.follow_node(context), self.follow_secret(context), report(context.clone())).map(drop)
+    }
+
+    async fn follow_node(&self, context: &Context) -> Result<()> {
+        loop {
+            let name = self.host_name.borrow().clone();
+            let watching = async {
+                if !is_label_value(&name) {
+                    self.node.send_replace(NodeView::Absent);
+                    return std::future::pending().await;
+                }
+                let selector = Selector::label(HOST_NAME, &name);
+                watch::run::<Node, _>(&context.api, &selector, &context.progress, &self.node).await
+            };
+            let new = tokio::select! {
+                never = watching => match never {},
+                new = self.other_host_name(&name) => new,
+            };
+            tracing::info!(old = name, new, "The host name changed");
+            self.node.send_replace(NodeView::Unknown);
+            self.host_name.send_replace(new);
+        }
+    }
+
+    async fn other_host_name(&self, old: &str) -> String {
+        loop {
+            let joined = self.node.borrow().present().is_some();
+            tokio::time::sleep(if joined { NAME_CHECK_JOINED } else { NAME_CHECK_JOINING }).await;
+            match host::startup::host_name() {
+                Ok(name) if name != old => return name,
+                Ok(_) => {}
+                Err(error) => tracing::debug!("{error:#}"),
+            }
+        }
+    }
+
+    async fn follow_secret(&self, context: &Context) -> Result<()> {
+        let mut config = context.config.clone();
+        loop {
+            let name = config.borrow().secret_name.clone();
+            let selector = Selector::name(&name);
+            // The name comes first, so that the old Secret is never published under the new config.
+            tokio::select! {
+                biased;
+                renamed = config.wait_for(|config| config.secret_name != name) => drop(renamed?),
+                never = watch::run::<Secret, _>(&context.api, &selector, &context.progress, &self.secret) => match never {},
+            }
+            self.secret.send_replace(SecretView::Unknown);
+        }
+    }
+}
+
+/// Views that are unknown need no word here: their watches give the reason.
+async fn report(mut context: Context) -> Result<()> {
+    let progress = context.progress;
+    loop {
+        let host_name = context.host_name.borrow().clone();
+        let label = format!("{HOST_NAME}={host_name}");
+        match &*context.node.borrow_and_update() {
+            NodeView::Unknown => progress.settled("node"),
+            NodeView::Absent if !is_label_value(&host_name) => progress.waiting(
+                "node",
+                format_args!("no Node can have the label {label}: give the machine a host name such as worker-1"),
+            ),
+            NodeView::Absent => {
+                progress.waiting("node", format_args!("the kubelet has not registered a Node with label {label} yet"));
+            }
+            NodeView::Ambiguous(names) => progress.waiting(
+                "node",
+                format_args!(
+                    "refusing to choose among the Nodes {}, which all have the label {label}: delete the stale ones, \
+                     or give each machine its own host name",
+                    names.join(", ")
+                ),
+            ),
+            NodeView::Present(_) => {
+                progress.settled("node");
+                progress.reached("node registered");
+            }
+        }
+        if *context.secret.borrow_and_update() == SecretView::Absent {
+            let name = &context.config.borrow().secret_name;
+            let cure = "create it, or correct secretName in the agent's config";
+            progress.waiting("secret", format_args!("the Secret {NAMESPACE}/{name} does not exist: {cure}"));
+        } else {
+            progress.settled("secret");
+        }
+        tokio::select! {
+            changed = context.node.changed() => changed?,
+            changed = context.secret.changed() => changed?,
+        }
+    }
+}
+
+fn is_label_value(text: &str) -> bool {
+    let is_edge = |letter: char| letter.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(is_edge)
+        && text.ends_with(is_edge)
+        && text.chars().all(|letter| is_edge(letter) || "-_.".contains(letter))
+}
