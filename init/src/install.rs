@@ -116,3 +116,108 @@ async fn reach(progress: &Progress, phase: &str, deadline: Instant, step: impl A
     progress.reached(phase);
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use axum::{Router, http::StatusCode};
+    use host::progress::Report;
+
+    use super::*;
+
+    /// Notes its arguments beside itself, and cannot bootstrap while there is a file named `jam`.
+    const AGENT: &str = "#!/bin/sh\ncd \"${0%/*}\"\necho \"$*\" >>../calls\n\
+                         if [ \"$1\" = bootstrap ] && [ -e ../jam ]; then echo no bus; exit 1; fi\n";
+    const LONG: Duration = Duration::from_secs(120);
+
+    fn machine() -> (tempfile::TempDir, Root) {
+        let dir = tempfile::tempdir().unwrap();
+        let root = Root::at(dir.path());
+        root.write("/agent", AGENT, 0o600).unwrap();
+        (dir, root)
+    }
+
+    fn job(source: Source) -> Job {
+        Job { source, config_dir: "/my config".into() }
+    }
+
+    fn text(root: &Root, path: &str) -> String {
+        root.read_text(path).unwrap().unwrap_or_default()
+    }
+
+    async fn waits_for(root: &Root, words: &str) {
+        while !Report::read(root, crate::PROGRAM).waiting.values().any(|reason| reason.contains(words)) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn says_what_it_waits_for_and_goes_on_once_that_is_mended() {
+        let (_dir, root) = machine();
+        root.write("/opt/jam", "", 0o600).unwrap();
+        let answer = Arc::new(Mutex::new((StatusCode::SERVICE_UNAVAILABLE, "")));
+        let served = answer.clone();
+        let router = Router::new().fallback(move || std::future::ready(*served.lock().unwrap()));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let job = job(Source::Url(format!("http://{}/agent", listener.local_addr().unwrap()), Digest::of(AGENT)));
+        tokio::spawn(axum::serve(listener, router).into_future());
+        let mend = async {
+            waits_for(&root, "503").await;
+            *answer.lock().unwrap() = (StatusCode::OK, "#!/bin/sh\n");
+            waits_for(&root, "corrupt").await;
+            assert!(!root.exists(layout::AGENT_BINARY));
+            *answer.lock().unwrap() = (StatusCode::OK, AGENT);
+            waits_for(&root, "no bus").await;
+            root.remove("/opt/jam").unwrap();
+        };
+
+        let both = async { tokio::join!(job.run(&root, LONG), mend).0 };
+        tokio::time::timeout(LONG, both).await.unwrap().unwrap();
+
+        let binary = root.follow(layout::AGENT_BINARY).unwrap();
+        assert_eq!(text(&root, layout::AGENT_BINARY), AGENT);
+        assert_eq!(fs::metadata(&binary).unwrap().permissions().mode() & 0o7777, 0o755);
+        assert_eq!(fs::read_dir(durable::parent(&binary)).unwrap().count(), 1);
+        assert!(text(&root, "/opt/calls").starts_with("--version\nbootstrap --config-dir=/my config\nbootstrap"));
+        let report = Report::read(&root, crate::PROGRAM);
+        assert!(report.phases.iter().map(|phase| &phase.name).eq(["agent installed", "agent started"]));
+        assert!(report.waiting.is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_failure_installs_nothing_and_leaves_its_reason() {
+        let (_dir, root) = machine();
+        root.write(layout::AGENT_BINARY, "old", MODE).unwrap();
+        root.write("/broken", "#!/bin/sh\nexit 1", 0o600).unwrap();
+        for (source, reason) in [
+            (Source::File("/broken".into()), "does not run"),
+            (Source::File("/absent".into()), "cannot copy the agent from /absent"),
+            (Source::Image("127.0.0.1:1/agent:v1".parse().unwrap()), "cannot pull 127.0.0.1:1/agent:v1: unreachable"),
+        ] {
+            let error = job(source).run(&root, Duration::ZERO).await.unwrap_err();
+            assert!(error.to_string().contains(reason), "{error:#}");
+            assert!(Report::read(&root, crate::PROGRAM).waiting["agent installed"].contains(reason));
+            assert_eq!(text(&root, layout::AGENT_BINARY), "old");
+            assert_eq!(fs::read_dir(root.follow("/opt/bin").unwrap()).unwrap().count(), 1);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_joined_machine_keeps_its_agent_and_gets_a_lost_one_back() {
+        let (_dir, root) = machine();
+        let newer = format!("{AGENT}# newer\n");
+        root.write(layout::AGENT_BINARY, &newer, MODE).unwrap();
+        root.write(layout::AGENT_KUBECONFIG, "credentials", 0o600).unwrap();
+        let job = job(Source::File("/agent".into()));
+
+        job.run(&root, LONG).await.unwrap();
+        assert_eq!(text(&root, layout::AGENT_BINARY), newer);
+        assert_eq!(text(&root, "/opt/calls"), "bootstrap --config-dir=/my config\n");
+
+        root.remove(layout::AGENT_BINARY).unwrap();
+        job.run(&root, LONG).await.unwrap();
+        assert_eq!(text(&root, layout::AGENT_BINARY), AGENT);
+        assert_eq!(text(&root, layout::AGENT_KUBECONFIG), "credentials");
+    }
+}
