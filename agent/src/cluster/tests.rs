@@ -42,7 +42,8 @@ async fn each_fault_has_its_own_one_line_reason() {
 
 #[tokio::test]
 async fn an_empty_name_never_addresses_the_collection() {
-    assert_eq!(Fake::start().await.api().delete::<Pod>("").await, Ok(false));
+    let error = Fake::start().await.api().delete::<Pod>("").await.unwrap_err();
+    assert_eq!(error, ApiError::NotFound(r#"no Pod can be called """#.to_owned()));
 }
 
 #[tokio::test]
