@@ -13,6 +13,7 @@ use crate::error::{Fault, Result};
 
 type Overlay = BTreeMap<NodePath, Option<Arc<[u8]>>>;
 
+#[derive(Clone)]
 pub struct Files {
     pub root: Root,
     overlay: Overlay,

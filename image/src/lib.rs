@@ -18,11 +18,7 @@ mod registry;
 mod tls;
 mod web;
 
-use std::{
-    collections::BTreeMap,
-    path::PathBuf,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use host::{Digest, NodePath, Root};
 
@@ -54,13 +50,14 @@ pub struct Wanted {
 pub struct Puller {
     files: Files,
     logins: Vec<NodePath>,
-    store: OnceLock<tls::Certificates>,
+    store: tls::Store,
 }
 
 impl Puller {
     /// A puller that follows the mirrors, CAs and logins of `root`.
     pub fn new(root: &Root, settings: Settings) -> Self {
-        Self { files: Files::new(root, settings.overlay), logins: settings.logins, store: OnceLock::new() }
+        let files = Files::new(root, settings.overlay);
+        Self { store: tls::store(&files), files, logins: settings.logins }
     }
 
     /// Writes the wanted files and returns their digests in the same order. If it fails or is dropped, none is left.
@@ -78,10 +75,6 @@ impl Puller {
             Ok(digests)
         };
         pulled.await.map_err(|error: PullError| error.about(format_args!("cannot pull {image}")))
-    }
-
-    fn store(&self) -> &tls::Certificates {
-        self.store.get_or_init(|| tls::store(&self.files))
     }
 }
 

@@ -137,7 +137,7 @@ impl Session {
         if let Some(client) = &self.client {
             return Ok(client.clone());
         }
-        let tls = tls::config(&puller.files, puller.store(), &self.host.tls)?;
+        let tls = tls::config(&puller.files, Some(puller.store.clone()), &self.host.tls)?;
         Ok(self.client.insert(http::build(http::builder(&self.host.url, tls))?).clone())
     }
 

@@ -1,13 +1,13 @@
 //! Whom we trust, and who we say we are.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
-use host::Root;
+use host::{Digest, Root};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
@@ -41,7 +41,7 @@ const DIRS: [&str; 5] = [
     "/usr/local/share/ca-certificates",
 ];
 
-pub type Certificates = Vec<CertificateDer<'static>>;
+type Certificates = Vec<CertificateDer<'static>>;
 
 /// One host's TLS settings, as paths on the node.
 #[derive(Default)]
@@ -52,16 +52,31 @@ pub struct Options {
     pub skip_verify: bool,
 }
 
-/// The node's CA store, and the running machine's if that is another. What cannot be read is left out.
-pub fn store(files: &Files) -> Certificates {
+/// A CA store. It is large, so it is read only when a certificate cannot be checked without it.
+pub type Store = Arc<LazyLock<Trust, Box<dyn FnOnce() -> Trust + Send>>>;
+
+/// A set of trusted certificates.
+#[derive(Debug)]
+pub struct Trust {
+    roots: RootCertStore,
+    certificates: Certificates,
+}
+
+/// The node's CA store, and the running machine's if that is another.
+pub fn store(files: &Files) -> Store {
+    let files = files.clone();
+    Arc::new(LazyLock::new(Box::new(move || Trust::new(read_store(&files)))))
+}
+
+/// What cannot be read is left out.
+fn read_store(files: &Files) -> Certificates {
     let machine = Files::new(&Root::live(), BTreeMap::new());
     let read = |files: &Files, path: &Path| files.read(path).ok().flatten();
-    let mut store = Certificates::new();
+    let (mut store, mut seen) = (Certificates::new(), BTreeSet::new());
     let mut add = |pem: Vec<u8>| {
-        for certificate in CertificateDer::pem_slice_iter(&pem).flatten() {
-            if !store.contains(&certificate) {
-                store.push(certificate);
-            }
+        // Most files are there under several names.
+        if seen.insert(Digest::of(&pem)) {
+            store.extend(CertificateDer::pem_slice_iter(&pem).flatten());
         }
     };
     for files in [Some(files), (!files.root.is_live()).then_some(&machine)].into_iter().flatten() {
@@ -76,19 +91,17 @@ pub fn store(files: &Files) -> Certificates {
 }
 
 /// A client's configuration that trusts `store` and the CAs of `options`.
-pub fn config(files: &Files, store: &[CertificateDer<'static>], options: &Options) -> Result<ClientConfig> {
-    let mut trusted = store.to_vec();
+pub fn config(files: &Files, store: Option<Store>, options: &Options) -> Result<ClientConfig> {
+    let mut trusted = Certificates::new();
     for path in &options.cas {
         trusted.extend(certificates(files, path)?);
     }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted.iter().cloned());
     host::startup::prepare();
     let provider = CryptoProvider::get_default().ok_or_else(|| Fault::Settings.because("TLS is not set up"))?;
     let algorithms = provider.signature_verification_algorithms;
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| Fault::Settings.because(error))?;
-    let verifier = Verifier { roots, trusted, algorithms, skip: options.skip_verify };
+    let verifier = Verifier { own: Trust::new(trusted), store, algorithms, skip: options.skip_verify };
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let Some((certificate, key)) = &options.client else { return Ok(builder.with_no_client_auth()) };
     let chain = certificates(files, certificate)?;
@@ -111,12 +124,20 @@ fn required(files: &Files, path: &Path) -> Result<Vec<u8>> {
     files.read(path)?.ok_or_else(missing)
 }
 
+impl Trust {
+    fn new(certificates: Certificates) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates.iter().cloned());
+        Self { roots, certificates }
+    }
+}
+
 /// The usual checks, and two things that containerd allows: `skip_verify`, and a server that shows a trusted CA
 /// certificate as its own, which is what `openssl req -x509` makes.
 #[derive(Debug)]
 struct Verifier {
-    roots: RootCertStore,
-    trusted: Certificates,
+    own: Trust,
+    store: Option<Store>,
     algorithms: WebPkiSupportedAlgorithms,
     skip: bool,
 }
@@ -130,27 +151,28 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if !self.skip {
-            let parsed = ParsedCertificate::try_from(leaf)?;
-            match verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            ) {
-                // This complaint comes only after the dates have passed their check.
-                Err(Error::InvalidCertificate(CertificateError::Other(why)))
-                    if format!("{why:?}").contains("CaUsedAsEndEntity") =>
-                {
-                    if !self.trusted.iter().any(|trusted| trusted == leaf) {
-                        return Err(CertificateError::UnknownIssuer.into());
-                    }
-                }
-                checked => checked?,
-            }
-            verify_server_name(&parsed, name)?;
+        if self.skip {
+            return Ok(ServerCertVerified::assertion());
         }
+        let (parsed, algorithms) = (ParsedCertificate::try_from(leaf)?, self.algorithms.all);
+        let check = |trust: &Trust| match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &trust.roots,
+            intermediates,
+            now,
+            algorithms,
+        ) {
+            // This complaint comes only after the dates have passed their check.
+            Err(Error::InvalidCertificate(CertificateError::Other(why)))
+                if format!("{why:?}").contains("CaUsedAsEndEntity") =>
+            {
+                let known = trust.certificates.iter().any(|trusted| trusted == leaf);
+                if known { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
+            }
+            checked => checked,
+        };
+        check(&self.own).or_else(|error| self.store.as_ref().map_or(Err(error), |store| check(store)))?;
+        verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
 

@@ -24,9 +24,9 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 pub async fn probe(root: &Root, url: &str, ca_files: &[PathBuf]) -> anyhow::Result<()> {
     let url = http::parse_url(url)?;
     let files = Files::new(root, BTreeMap::new());
-    let store = if ca_files.is_empty() { tls::store(&files) } else { Vec::new() };
+    let store = ca_files.is_empty().then(|| tls::store(&files));
     let options = tls::Options { cas: ca_files.to_vec(), ..tls::Options::default() };
-    let builder = http::builder(&url, tls::config(&files, &store, &options)?).timeout(PROBE_DEADLINE);
+    let builder = http::builder(&url, tls::config(&files, store, &options)?).timeout(PROBE_DEADLINE);
     let client = http::build(if ca_files.is_empty() { builder } else { builder.no_proxy() })?;
     client.get(url.clone()).send().await.map_err(|error| http::explain(&url, &error))?;
     Ok(())
@@ -40,7 +40,7 @@ pub async fn download(root: &Root, url: &str, sha256: Digest, destination: &Path
         let mut outputs = Outputs::default();
         let output = outputs.create(destination)?;
         let files = Files::new(root, BTreeMap::new());
-        let tls = tls::config(&files, &tls::store(&files), &tls::Options::default())?;
+        let tls = tls::config(&files, Some(tls::store(&files)), &tls::Options::default())?;
         let mut response = http::get(&http::build(http::builder(&url, tls))?, url, HeaderMap::new()).await?;
         match response.status() {
             StatusCode::OK => output::check_size(&name, response.content_length().unwrap_or(0))?,

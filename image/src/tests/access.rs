@@ -210,3 +210,22 @@ async fn neither_a_login_nor_a_tag_leaves_tls() {
     assert_fails(node.pull(&format!("{}/private", registry.address), "/f").await, Fault::Unreachable, "without TLS");
     assert_eq!(plain.saw("/token"), 0);
 }
+
+/// The variables are the whole process's, so the pulls run in a second copy of this test.
+#[tokio::test]
+async fn uses_the_proxy_except_for_loopback() {
+    if let Ok(direct) = std::env::var("IMAGE_BESIDE_THE_PROXY") {
+        let node = Node::new();
+        assert_eq!(node.pull(&direct, "/f").await.unwrap(), "hello");
+        // This address does not count as loopback, yet stays on the machine should the proxy be ignored.
+        node.hosts("_default", "server = 'http://0.0.0.0:1'");
+        assert_eq!(node.pull(&format!("{DEAD}/app:v1"), "/f").await.unwrap(), "hello");
+        return;
+    }
+    let (proxy, direct) = (Repository::hello().serve(None).await, Repository::hello().serve(None).await);
+    let mut copy = tokio::process::Command::new(std::env::current_exe().unwrap());
+    copy.arg("uses_the_proxy_except_for_loopback").env_clear();
+    copy.env("HTTP_PROXY", format!("http://{}", proxy.address)).env("IMAGE_BESIDE_THE_PROXY", &direct.image);
+    host::process::run(&mut copy, std::time::Duration::from_secs(120)).await.unwrap();
+    assert_eq!([proxy.saw("GET http://0.0.0.0:1/v2/app/"), proxy.saw("GET"), direct.saw("GET")], [2, 2, 2]);
+}
