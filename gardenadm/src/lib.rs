@@ -1,1 +1,18 @@
-//! Makes bootstrap tokens and joins machines to a Kubernetes cluster.
+//! Makes bootstrap tokens and joins machines to a Kubernetes cluster. Each command has a folder.
+
+mod cli;
+mod credentials;
+mod join;
+mod objects;
+mod output;
+mod pool;
+mod token;
+
+use std::{ffi::OsString, path::Path, process::ExitCode};
+
+/// Runs a command line. Called by the name `gardener-node-init`, this is that program: `join` installs such a copy,
+/// so that one file is enough on a bare machine.
+pub fn main(args: Vec<OsString>) -> ExitCode {
+    let called = args.first().and_then(|program| Path::new(program).file_name());
+    if called == Path::new(join::INIT_BINARY).file_name() { init::main(args) } else { cli::main(args) }
+}

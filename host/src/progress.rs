@@ -44,6 +44,11 @@ impl Report {
         let bytes = root.read(file_of(program)).ok().flatten();
         bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
     }
+
+    /// Drops what a stopped `program` has said, so that its next run tells all its phases anew.
+    pub fn forget(root: &Root, program: &str) -> Result<()> {
+        root.remove(file_of(program)).map(drop)
+    }
 }
 
 /// A program's handle on its own report. Clones share it.

@@ -1,0 +1,112 @@
+//! The command line, and how its failures are told.
+
+use std::{ffi::OsString, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use host::logging::{self, Format, Level};
+
+use crate::{join, output, token};
+
+/// Makes bootstrap tokens and joins machines to a Kubernetes cluster.
+#[derive(Parser)]
+#[command(name = "gardenadm", version)]
+pub struct Cli {
+    /// How much to log: debug, info or error
+    #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+    /// How to log: text or json
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
+    log_format: Format,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Manage the bootstrap tokens with which machines join
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Make this machine a worker of a cluster
+    Join(join::Args),
+}
+
+pub fn main(args: Vec<OsString>) -> ExitCode {
+    let outcome = match Cli::try_parse_from(args) {
+        Ok(cli) => run(cli),
+        Err(error) if !error.use_stderr() => error.print().map_err(Into::into),
+        Err(error) => {
+            output::note(&complaint(&error));
+            return ExitCode::FAILURE;
+        }
+    };
+    outcome.map_or_else(
+        |error| {
+            output::note(&format!("Error: {}", logging::one_line(&format!("{error:#}"))));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run(cli: Cli) -> Result<()> {
+    let runtime = host::startup::runtime()?;
+    logging::configure(cli.log_level, cli.log_format);
+    let outcome = runtime.block_on(async {
+        match cli.command {
+            Command::Token(command) => token::run(command).await,
+            Command::Join(args) => join::run(args).await,
+        }
+    });
+    // A name look-up that hangs must not outlast a deadline.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// clap's message in the form of our other errors, with no usage text and no stray token.
+fn complaint(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let Some(message) = text.strip_prefix("error: ") else { return text };
+    let parts = message.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let words = parts.flat_map(str::split_whitespace);
+    let words =
+        words.map(|word| if word.trim_matches('\'').parse::<token::Token>().is_ok() { "<token>" } else { word });
+    format!("Error: {}", words.collect::<Vec<_>>().join(" "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Cli, String> {
+        Cli::try_parse_from(["gardenadm"].into_iter().chain(line.split(' '))).map_err(|error| complaint(&error))
+    }
+
+    #[test]
+    fn takes_the_flags_of_both_forms() {
+        for line in [
+            "token list --with-token-secret --log-level debug",
+            "--log-format=json token list --with-token-secrets",
+            "token create abcdef.0123456789abcdef -d text -v 24h -j -w pool",
+            "token create --validity=10m -r -c --shoot-namespace a --shoot-name b",
+            "token delete a b c",
+        ] {
+            assert_eq!(parse(line).err(), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_bad_line_gets_one_line_with_the_cure() {
+        for (line, said) in [
+            ("token create --validity 9m59s", "between 10m and 24h"),
+            ("token create --validity 24h1s", "between 10m and 24h"),
+            ("token delete", "<TOKEN>"),
+            ("token generate abcdef.0123456789abcdef", "unexpected argument <token>"),
+            ("join server", "--bootstrap-token"),
+        ] {
+            let error = parse(line).err().unwrap();
+            assert!(error.starts_with("Error: ") && error.contains(said), "{error}");
+            assert!(!error.contains('\n') && !error.contains("Usage"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The command line of `join`.
+
+use std::time::Duration;
+
+use agent::cluster::{Access, Token};
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+
+#[derive(clap::Args)]
+#[command(after_help = "`gardenadm token create --print-join-command` prints this command with all its values.")]
+pub struct Args {
+    /// The API server, such as https://api.example.com:6443
+    #[arg(value_name = "CONTROL_PLANE_ADDRESS")]
+    address: String,
+    /// The token that buys this machine's certificates
+    #[arg(long, value_name = "TOKEN")]
+    pub(super) bootstrap_token: String,
+    /// The cluster's CA bundle: PEM, in base64
+    #[arg(long, value_name = "BASE64")]
+    ca_certificate: String,
+    /// The Secret in kube-system that holds this machine's OperatingSystemConfig
+    #[arg(long = "gardener-node-agent-secret-name", value_name = "NAME", value_parser = parse_secret_name)]
+    pub(super) secret_name: String,
+    /// The image that holds the agent [default: the gardener-node-agent beside this program]
+    #[arg(long, value_name = "REFERENCE", value_parser = parse_image)]
+    pub(super) agent_image: Option<String>,
+    /// How long to wait for a Ready Node; the machine keeps trying afterwards
+    #[arg(long, default_value = "15m", value_name = "DURATION", value_parser = parse_timeout)]
+    pub(super) timeout: Duration,
+    /// Return as soon as the machine has begun to join
+    #[arg(long)]
+    pub(super) no_wait: bool,
+}
+
+impl Args {
+    pub(super) fn access(&self) -> Result<Access> {
+        let (address, token) = (self.address.trim(), self.bootstrap_token.trim());
+        ensure!(!token.is_empty(), "--bootstrap-token is empty: `gardenadm token create` makes one");
+        let ca = BASE64_STANDARD.decode(self.ca_certificate.split_whitespace().collect::<String>());
+        let ca = ca.ok().context("--ca-certificate is not base64: pass what `base64 -w0 ca.crt` prints")?;
+        ensure!(
+            String::from_utf8_lossy(&ca).contains("-----BEGIN CERTIFICATE-----"),
+            "--ca-certificate holds no PEM certificate: pass what `base64 -w0 ca.crt` prints"
+        );
+        Ok(Access {
+            server: if address.contains("://") { address.to_owned() } else { format!("https://{address}") },
+            ca,
+            token: Some(Token::Inline(token.to_owned())),
+            ..Access::default()
+        })
+    }
+}
+
+fn parse_secret_name(text: &str) -> Result<String> {
+    let well_formed = text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c));
+    ensure!(well_formed && (1..=253).contains(&text.len()), "use 1 to 253 lower-case letters, digits, - and .");
+    Ok(text.to_owned())
+}
+
+fn parse_image(text: &str) -> Result<String> {
+    text.parse::<image::Reference>()?;
+    Ok(text.to_owned())
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    let timeout = host::duration::parse(text)?;
+    ensure!(timeout.as_secs() > 0, "give 1s or more, or use --no-wait");
+    Ok(timeout)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::cli::{Cli, Command};
+
+    pub const TOKEN: &str = "abcdef.0123456789abcdef";
+    pub const CA: &str = "-----BEGIN CERTIFICATE-----\n";
+
+    pub fn args(ca: &str) -> Args {
+        let line = format!("gardenadm join --bootstrap-token {TOKEN} --gardener-node-agent-secret-name no");
+        match Cli::parse_from(line.split(' ').chain(["--ca-certificate", ca, " api.test:6443 "])).command {
+            Command::Join(args) => args,
+            _ => panic!("not a join"),
+        }
+    }
+
+    #[test]
+    fn takes_wrapped_base64_and_names_a_bad_ca() {
+        let encoded = BASE64_STANDARD.encode(CA);
+        let access = args(&format!("{}\r\n{}", &encoded[..10], &encoded[10..])).access().unwrap();
+        assert_eq!((access.server.as_str(), access.ca), ("https://api.test:6443", CA.into()));
+        for (ca, said) in [("/ca.crt", "is not base64"), ("", "holds no PEM"), ("Q0E=", "holds no PEM")] {
+            assert!(args(ca).access().unwrap_err().to_string().starts_with(&format!("--ca-certificate {said}")));
+        }
+    }
+}

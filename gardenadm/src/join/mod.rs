@@ -1,0 +1,67 @@
+//! `join`: check, hand the machine to `gardener-node-init.service`, and follow it until the Node is Ready.
+
+mod args;
+mod check;
+mod install;
+mod narrator;
+mod node;
+mod wait;
+
+use agent::cluster::Api;
+use anyhow::{Context, Result, bail, ensure};
+use host::{Root, layout};
+use systemd::Systemd;
+use tokio::time::timeout;
+
+pub use self::{args::Args, install::INIT_BINARY};
+use self::{check::Standing, narrator::Narrator, node::Machine};
+use crate::{output, token::Token};
+
+pub async fn run(args: Args) -> Result<()> {
+    let (root, systemd) = (Root::live(), Systemd::system());
+    let narrator = Narrator::new(root.clone());
+    let Ok(outcome) = timeout(args.timeout, join(&args, &root, &systemd, &narrator)).await else {
+        bail!("not joined within {}: {}", host::duration::format(args.timeout), narrator.last_reason());
+    };
+    let headline = outcome?;
+    let token = args.bootstrap_token.parse::<Token>().map_or("ID".to_owned(), |token| token.id);
+    output::result(&format!(
+        "{headline}\n\n\
+         Its logs:\n  journalctl -u gardener-node-init -u gardener-node-agent -u kubelet\n\
+         Its Node, with the cluster's kubeconfig:\n  kubectl get nodes\n\
+         The token expires by itself. To end it sooner, once no machine needs it:\n  gardenadm token delete {token}"
+    ))
+}
+
+async fn join(args: &Args, root: &Root, systemd: &Systemd, narrator: &Narrator) -> Result<&'static str> {
+    let api = Api::new(args.access()?)?;
+    ensure!(nix::unistd::geteuid().is_root(), "joining installs a system service: run this as root");
+    let standing = check::standing(root, systemd, &api.access()).await?;
+    let machine = Machine {
+        host_name: host::startup::host_name()?,
+        boot_id: root.read_text("/proc/sys/kernel/random/boot_id")?.unwrap_or_default().trim().to_owned(),
+        is_new: standing == Standing::New && !root.exists(layout::KUBELET_KUBECONFIG),
+    };
+    if standing == Standing::Joined {
+        narrator.reached("found this machine already joined");
+    } else {
+        let own_program = std::env::current_exe().context("cannot find gardenadm's own file")?;
+        let source = install::agent_source(args.agent_image.as_deref(), &own_program)?;
+        let version = check::cluster_version(&api, narrator).await?;
+        check::name_is_free(&api, &machine).await?;
+        narrator.reached(&format!("reached the cluster, Kubernetes {version}"));
+        install::write_files(root, args, &machine.host_name, &version)?;
+        install::write_init(root, &own_program, &source)?;
+        install::start(root, systemd).await?;
+        narrator.reached("started gardener-node-init.service");
+    }
+    if !args.no_wait {
+        narrator.follow_programs();
+        wait::until_ready(root, systemd, &machine, &args.secret_name, narrator).await?;
+    }
+    Ok(match (standing, args.no_wait) {
+        (Standing::Joined, _) => "This machine has already successfully joined the cluster as a worker!",
+        (_, true) => "This machine has successfully been instructed to join the cluster as a worker!",
+        (_, false) => "This machine has successfully joined the cluster as a worker!",
+    })
+}

@@ -1,0 +1,108 @@
+//! Waits, with the agent's credentials, until the config is applied and the Node is Ready.
+
+use std::time::Duration;
+
+use agent::cluster::{Access, Api, Resource, Secret, names::label};
+use anyhow::{Context, Result, bail, ensure};
+use host::{Root, layout, retry::Retry};
+use systemd::{Systemd, UnitName};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use super::{
+    install,
+    narrator::Narrator,
+    node::{Machine, config_gap, readiness_gap},
+};
+
+const READ_PROGRESS_EVERY: Duration = Duration::from_millis(25);
+
+enum Verdict {
+    Ready(String),
+    Waiting(String),
+    Refused(anyhow::Error),
+}
+
+/// The caller sets the deadline.
+pub async fn until_ready(
+    root: &Root,
+    systemd: &Systemd,
+    machine: &Machine,
+    secret_name: &str,
+    narrator: &Narrator,
+) -> Result<()> {
+    let progressed = Notify::new();
+    let narrate = async {
+        loop {
+            if narrator.catch_up() {
+                progressed.notify_one();
+            }
+            sleep(READ_PROGRESS_EVERY).await;
+        }
+    };
+    let judge = async {
+        let mut api = None;
+        let mut retry = Retry::new(Duration::from_millis(50), Duration::from_secs(1));
+        loop {
+            let verdict = look(root, &mut api, machine, secret_name).await;
+            match verdict.unwrap_or_else(|error| Verdict::Waiting(format!("{error:#}"))) {
+                Verdict::Ready(node) => return Ok(node),
+                Verdict::Refused(error) => return Err(error),
+                Verdict::Waiting(reason) => narrator.waiting(failed_unit(systemd).await.unwrap_or(reason)),
+            }
+            if timeout(retry.delay(), progressed.notified()).await.is_ok() {
+                retry.reset();
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = judge => outcome,
+        never = narrate => never,
+    };
+    match outcome {
+        Ok(node) => {
+            narrator.reached(&format!("the Node {node} is Ready, with its config applied"));
+            Ok(())
+        }
+        Err(refusal) if machine.is_new => {
+            install::withdraw(root, systemd).await.with_context(|| format!("{refusal}; and the join goes on"))?;
+            bail!("{refusal} (the agent is stopped and disabled)")
+        }
+        Err(refusal) => Err(refusal),
+    }
+}
+
+async fn look(root: &Root, api: &mut Option<Api>, machine: &Machine, secret_name: &str) -> Result<Verdict> {
+    ensure!(root.exists(layout::AGENT_KUBECONFIG), "the agent has no certificate yet");
+    // The config may bring a new CA bundle.
+    let access = Access::load(root, layout::AGENT_KUBECONFIG.as_ref())?;
+    let api = match api {
+        Some(api) => api.swap(access).map(|_| api)?,
+        None => api.insert(Api::new(access)?),
+    };
+    let nodes = api.list(&machine.selector()).await.context("cannot list the Nodes")?;
+    let node = match machine.own_node(&nodes) {
+        Ok(node) => node.with_context(|| format!("the kubelet has not registered {} yet", machine.host_name))?,
+        Err(refusal) => return Ok(Verdict::Refused(refusal)),
+    };
+    let name = node.label(label::SECRET_NAME).unwrap_or(secret_name);
+    let secret = api.get::<Secret>(name).await.with_context(|| format!("cannot read the Secret {name}"))?;
+    let secret = secret.with_context(|| format!("the Secret {name} does not exist: create it"))?;
+    let gap = config_gap(node, &secret).or_else(|| readiness_gap(node));
+    let gap = gap.or_else(|| root.exists(layout::BOOTSTRAP_TOKEN).then(|| "the agent has not finished yet".into()));
+    Ok(gap.map_or_else(|| Verdict::Ready(node.name().to_owned()), Verdict::Waiting))
+}
+
+/// A program that dies cannot say so in its progress file.
+async fn failed_unit(systemd: &Systemd) -> Option<String> {
+    for unit in [UnitName::init(), UnitName::agent()] {
+        let state = systemd.state(&unit).await.ok()?;
+        if !matches!(state.result.as_str(), "" | "success") {
+            let (result, status) = (state.result, state.exit_status);
+            return Some(format!("{unit} failed ({result}, status {status}): see `journalctl -u {unit}`"));
+        }
+    }
+    None
+}
