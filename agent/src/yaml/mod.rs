@@ -90,12 +90,16 @@ fn parse_json(text: &str) -> Result<Option<Value>, Limit> {
 }
 
 fn parse_yaml(text: &str) -> Result<Value, Problem> {
-    scan::check(text)?;
+    if scan::check(text)? {
+        // Aliases that expand too far are refused before they have taken the memory.
+        build(text, Tree::dry_run(&Budget::default()))?;
+    }
+    build(text, Tree::yaml(&Budget::default()))
+}
+
+fn build(text: &str, tree: Tree) -> Result<Value, Problem> {
     let Some(first) = serde_yaml::Deserializer::from_str(text).next() else { return Ok(Value::Null) };
-    let budget = Budget::default();
-    Tree::yaml(&budget)
-        .deserialize(first)
-        .map_err(|error| budget.passed_limit().map_or_else(|| explain(&error), Into::into))
+    tree.deserialize(first).map_err(|error| tree.budget.passed_limit().map_or_else(|| explain(&error), Into::into))
 }
 
 fn explain(error: &serde_yaml::Error) -> Problem {

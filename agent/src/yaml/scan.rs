@@ -5,7 +5,8 @@
 
 use super::{Limit, MAX_DEPTH, MAX_VALUES};
 
-pub fn check(text: &str) -> Result<(), Limit> {
+/// Checks the limits, and tells whether there are aliases.
+pub fn check(text: &str) -> Result<bool, Limit> {
     let mut scan = Scan::default();
     let mut started = false;
     for line in text.split(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).map(str::as_bytes) {
@@ -18,13 +19,14 @@ pub fn check(text: &str) -> Result<(), Limit> {
             scan.line(line, if is_marker { 3 } else { 0 })?;
         }
     }
-    Ok(())
+    Ok(scan.has_aliases)
 }
 
 #[derive(Default)]
 struct Scan {
     brackets: usize,
     values: usize,
+    has_aliases: bool,
     /// The least indentation of a line that belongs to the latest key or dash.
     child_indent: usize,
     /// What the previous line left open.
@@ -75,6 +77,7 @@ impl Scan {
                 b'!' => at += line[at..].iter().take_while(|c| !b" \t,".contains(c)).count(),
                 _ => at = self.plain(line, at),
             }
+            self.has_aliases |= byte == b'*';
             key_column.get_or_insert(column);
             self.count(true)?;
         }

@@ -84,6 +84,7 @@ fn the_scan_tells_brackets_from_text() {
     ] {
         assert_eq!(scan::check(&text.replace('@', &open)), Err(Limit::Depth), "{text}");
     }
+    assert_eq!(scan::check("a: &a b\nc: [*a]"), Ok(true));
     assert_eq!(scan::check(&"[\"]\",\n".repeat(100)), Err(Limit::Depth));
 }
 
@@ -101,6 +102,6 @@ fn any_text_survives_both_forms() {
     seeded((text.clone(), text), |(a, b)| {
         let value = json!({"a": [{"b": a, "c": [b]}], "d": a});
         assert_eq!(parse_yaml(&to_json(&value)), Ok(value.clone()));
-        assert_eq!(scan::check(&serde_yaml::to_string(&value).unwrap()), Ok(()));
+        assert_eq!(scan::check(&serde_yaml::to_string(&value).unwrap()), Ok(false));
     });
 }

@@ -37,18 +37,24 @@ impl Budget {
 
 #[derive(Clone, Copy)]
 pub struct Tree<'a> {
-    budget: &'a Budget,
+    pub budget: &'a Budget,
     depth: usize,
     merges: bool,
+    keeps: bool,
 }
 
 impl<'a> Tree<'a> {
     pub fn json(budget: &'a Budget) -> Self {
-        Self { budget, depth: 0, merges: false }
+        Self { budget, depth: 0, merges: false, keeps: true }
     }
 
     pub fn yaml(budget: &'a Budget) -> Self {
-        Self { budget, depth: 0, merges: true }
+        Self { budget, depth: 0, merges: true, keeps: true }
+    }
+
+    /// Charges as usual, but leaves every list and mapping empty.
+    pub fn dry_run(budget: &'a Budget) -> Self {
+        Self { keeps: false, ..Self::yaml(budget) }
     }
 
     fn deeper<E: Error>(self) -> Result<Self, E> {
@@ -122,7 +128,7 @@ impl<'de> Visitor<'de> for Tree<'_> {
         let inner = self.deeper()?;
         let mut list = Vec::new();
         while let Some(item) = items.next_element_seed(inner)? {
-            list.push(item);
+            list.extend(self.keeps.then_some(item));
         }
         Ok(list.into())
     }
@@ -133,6 +139,7 @@ impl<'de> Visitor<'de> for Tree<'_> {
         let mut map = Map::new();
         while let Some((key, value)) = entries.next_entry_seed(inner, inner)? {
             match key {
+                _ if !self.keeps => {}
                 Value::String(key) if self.merges && key == "<<" => merge(&mut map, value)?,
                 Value::String(key) => drop(map.insert(key, value)),
                 Value::Bool(_) | Value::Number(_) => drop(map.insert(key.to_string(), value)),
