@@ -1,1 +1,54 @@
-//! A real control plane and real nodes on one machine, for tests, the demo and benchmarks.
+//! A real control plane and real nodes on one machine, for tests, the demo and benchmarks. See `docs/testing.md`.
+//!
+//! [`Testbed::start`] moves the calling thread into a network namespace with no route out, and starts a cluster and a
+//! registry there. Threads and programs started from that thread are in the namespace too. Every call blocks, and
+//! panics with what it could not do; machines that are dropped by a panic print the end of their journals.
+
+#![allow(clippy::panic, clippy::expect_used, reason = "a testbed that fails has to fail the test")]
+
+mod audit;
+mod cache;
+mod cluster;
+mod control_plane;
+mod gardener;
+mod image;
+mod machine;
+mod objects;
+mod osc;
+mod pki;
+mod process;
+pub mod programs;
+mod registry;
+mod site;
+mod wait;
+mod worker;
+
+pub use audit::Request;
+pub use cluster::{Builder, Testbed};
+pub use control_plane::API_SERVER_NAME;
+pub use gardener::{AGENT_GROUP, Approval, Denial, agent_user};
+pub use image::Image;
+pub use machine::{ContainerNode, Machine, NodeKind, NodeSpec, VmNode, guest};
+pub use objects::{applied_checksum, is_ready};
+pub use osc::Osc;
+pub use pki::{Authority, Identity};
+pub use process::{Daemon, Output, run};
+pub use registry::{REGISTRY_NAME, REGISTRY_PASSWORD, REGISTRY_USER, Registry};
+pub use wait::{DEADLINE, wait_for};
+pub use worker::{AGENT_CONFIG, AGENT_IMAGE, BUSYBOX_IMAGE, GARDENER_VERSION, KUBELET_IMAGE, OSC_SECRET, POOL};
+
+/// Turns a failure of the testbed itself into a failure of the test.
+trait Must<T> {
+    /// The value, or a panic that says `cannot <what>` and why.
+    fn must(self, what: impl std::fmt::Display) -> T;
+}
+
+impl<T, E: Into<anyhow::Error>> Must<T> for Result<T, E> {
+    #[track_caller]
+    fn must(self, what: impl std::fmt::Display) -> T {
+        match self {
+            Ok(value) => value,
+            Err(error) => panic!("cannot {what}: {:#}", error.into()),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The API server's audit log.
+
+use std::{collections::HashSet, path::Path};
+
+use serde_json::{Value, json};
+
+use crate::process;
+
+pub(crate) const ADMIN: &str = "testbed-admin";
+pub(crate) const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
+pub(crate) const STAND_INS: &str = "testbed-stand-ins";
+
+/// One request, as the API server logged it. What it lacks is empty.
+#[derive(Debug, Clone)]
+pub struct Request {
+    /// `get`, `list`, `watch`, `create` and so on.
+    pub verb: String,
+    /// Such as `secrets` or `nodes/status`.
+    pub resource: String,
+    /// The object's name.
+    pub name: String,
+    /// Path and query.
+    pub uri: String,
+    /// The HTTP status of the answer.
+    pub code: u64,
+    /// When it arrived.
+    pub time: jiff::Timestamp,
+}
+
+pub(crate) fn policy() -> Value {
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [{"level": "None", "users": ["system:apiserver", CONTROLLER_MANAGER, STAND_INS]}, {"level": "Metadata"}],
+    })
+}
+
+pub(crate) fn requests(log: &Path, user: &str) -> Vec<Request> {
+    let mut requests = Vec::new();
+    let mut seen = HashSet::new();
+    let log = process::read_log(log);
+    // The last line may be half written.
+    for event in
+        log.lines().filter(|line| line.contains(user)).filter_map(|line| serde_json::from_str::<Value>(line).ok())
+    {
+        let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+        // A watch is logged when it starts and when it ends.
+        if text("/user/username") != user || !seen.insert(text("/auditID")) {
+            continue;
+        }
+        let resource = format!("{}/{}", text("/objectRef/resource"), text("/objectRef/subresource"));
+        requests.push(Request {
+            verb: text("/verb"),
+            resource: resource.trim_end_matches('/').to_owned(),
+            name: text("/objectRef/name"),
+            uri: text("/requestURI"),
+            code: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
+            time: text("/requestReceivedTimestamp").parse().unwrap_or_default(),
+        });
+    }
+    requests
+}

@@ -1,0 +1,101 @@
+//! Where the programs under test, and those around them, come from.
+
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use anyhow::{Result, ensure};
+use host::Digest;
+
+use crate::{Must, cache, process};
+
+/// The version of the Kubernetes programs.
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+const KUBERNETES_PROGRAMS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"];
+
+/// A program of this workspace: from `$TESTBED_PROGRAMS` if it is there, else from cargo's output directory.
+#[track_caller]
+pub fn ours(name: &str) -> PathBuf {
+    let executable = env::current_exe().must("find the running program");
+    let built = executable.ancestors().skip(1).find(|dir| !dir.ends_with("deps") && !dir.ends_with("examples"));
+    let directories: Vec<_> =
+        env::var_os("TESTBED_PROGRAMS").map(PathBuf::from).into_iter().chain(built.map(Into::into)).collect();
+    match directories.iter().map(|directory| directory.join(name)).find(|path| path.is_file()) {
+        Some(path) => std::path::absolute(path).must("find the working directory"),
+        None => panic!("{name} is not in {directories:?}: run `cargo build --workspace`"),
+    }
+}
+
+/// A program of this machine, which the Debian package `package` brings.
+#[track_caller]
+pub fn system(name: &str, package: &str) -> PathBuf {
+    match on_path(name) {
+        Some(path) => path,
+        None => panic!("{name} is missing: install the package {package}, as `make test` does"),
+    }
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .chain(env::split_paths(process::SYSTEM_PATH))
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
+}
+
+/// A Kubernetes program: from `$TESTBED_KUBERNETES`, else from conda-forge, else from the official release.
+#[track_caller]
+pub fn kubernetes(name: &str) -> PathBuf {
+    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("TESTBED_KUBERNETES") {
+        Some(directory) => directory.into(),
+        None => cache::entry("kubernetes", &format!("{KUBERNETES_VERSION} {KUBERNETES_PROGRAMS:?}"), install),
+    });
+    let path = DIRECTORY.join(name);
+    assert!(path.is_file(), "{name} is not in {}", DIRECTORY.display());
+    path
+}
+
+fn install(directory: &Path) -> Result<()> {
+    let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) else {
+        cache::announce("downloading the Kubernetes release");
+        let release = format!("https://dl.k8s.io/release/v{KUBERNETES_VERSION}/bin/linux/amd64");
+        return KUBERNETES_PROGRAMS
+            .iter()
+            .try_for_each(|name| download(&format!("{release}/{name}"), &directory.join(name)));
+    };
+    cache::announce("installing Kubernetes from conda-forge");
+    let prefix = directory.join("conda");
+    process::check(
+        Command::new(conda)
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
+            .arg(&prefix)
+            .args(["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"))),
+    )?;
+    for name in KUBERNETES_PROGRAMS {
+        std::os::unix::fs::symlink(Path::new("conda/bin").join(name), directory.join(name))?;
+    }
+    Ok(())
+}
+
+/// Downloads the program at `url` to `target`, if it has the digest that `<url>.sha256` gives.
+pub fn download(url: &str, target: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir_in(target.parent().unwrap_or(target))?;
+    let fetch = |url: &str, name: &str| {
+        let path = scratch.path().join(name);
+        let options = ["--fail", "--silent", "--show-error", "--location", "--retry", "3", "--max-time", "900"];
+        process::check(Command::new(system("curl", "curl")).args(options).arg("--output").arg(&path).arg(url))
+            .map(|()| path)
+    };
+    let published = fs::read_to_string(fetch(&format!("{url}.sha256"), "sha256")?)?;
+    let published: Digest = published.split_whitespace().next().unwrap_or_default().parse()?;
+    let program = fetch(url, "program")?;
+    let found = Digest::of_file(&program)?;
+    ensure!(found == published, "{url} has the SHA-256 {found}, but {published} is published");
+    fs::set_permissions(&program, Permissions::from_mode(0o755))?;
+    Ok(fs::rename(program, target)?)
+}

@@ -1,0 +1,5 @@
+//! End-to-end tests, in one program so that they are linked once. They need root: see `docs/testing.md`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helper functions fail their tests")]
+
+mod testbed;
