@@ -107,6 +107,8 @@ impl ControlPlane {
                 "--enable-bootstrap-token-auth",
                 "--enable-admission-plugins=NodeRestriction",
                 "--allow-privileged",
+                // With Debian's old etcd, this feature fails every watch that starts without a resource version.
+                "--feature-gates=WatchList=false",
                 "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-account-key-file=accounts.pub",
                 "--service-account-signing-key-file=accounts.key",

@@ -69,7 +69,7 @@ impl Identity {
 }
 
 pub(crate) fn new_key() -> KeyPair {
-    KeyPair::generate().must("make a key")
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).must("make a key")
 }
 
 pub(crate) fn params(name: &str, group: Option<&str>, alternatives: &[&str]) -> CertificateParams {

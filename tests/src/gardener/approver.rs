@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, pin::pin, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures_util::TryStreamExt;
 use k8s_openapi::api::{certificates::v1::CertificateSigningRequest, core::v1::Node};
 use kube::{
@@ -33,8 +33,13 @@ pub(super) async fn run(client: Client, mut orders: watch::Receiver<Approval>) {
     loop {
         let approval = *orders.borrow_and_update();
         tokio::select! {
-            // The API server may be away.
-            _ = follow(&client, approval) => tokio::time::sleep(Duration::from_millis(200)).await,
+            result = follow(&client, approval) => {
+                // No connection means that the API server is away, which some tests want.
+                if let Err(error) = result && !matches!(error.downcast_ref(), Some(kube::Error::Service(_))) {
+                    eprintln!("the approver starts over: {error}");
+                }
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
             changed = orders.changed() => if changed.is_err() { return },
         }
     }
@@ -48,7 +53,11 @@ async fn follow(client: &Client, approval: Approval) -> Result<()> {
     // A watch from version 0 starts with all that exist.
     let mut events = pin!(api.watch(&Default::default(), "0").await?);
     while let Some(event) = events.try_next().await? {
-        let WatchEvent::Added(request) = event else { continue };
+        let request = match event {
+            WatchEvent::Added(request) => request,
+            WatchEvent::Error(status) => bail!("the watch failed: {}", status.message),
+            _ => continue,
+        };
         if request.status.iter().any(|status| status.conditions.iter().flatten().next().is_some()) {
             continue;
         }
