@@ -34,7 +34,7 @@ pub struct UnitState {
     pub service_type: String,
     /// The timers, sockets and paths that start this unit.
     pub triggered_by: Vec<String>,
-    /// The time since the state changed, by the monotonic clock.
+    /// The time since the state changed, by the monotonic clock; zero if it never has.
     pub in_state_for: Duration,
     /// Whether a job is queued for the unit.
     pub has_job: bool,
@@ -66,7 +66,10 @@ pub(crate) async fn read(bus: &Bus, unit: &UnitName) -> Result<UnitState> {
         exit_status: all.take("ExecMainStatus"),
         service_type: if unit.parts().2 == "service" { all.take("Type") } else { String::new() },
         triggered_by: all.take("TriggeredBy"),
-        in_state_for: now.saturating_sub(Duration::from_micros(all.take("StateChangeTimestampMonotonic"))),
+        in_state_for: match all.take("StateChangeTimestampMonotonic") {
+            0 => Duration::ZERO,
+            changed => now.saturating_sub(Duration::from_micros(changed)),
+        },
         has_job: job != 0,
     })
 }
