@@ -238,17 +238,12 @@ fn report_if_panicking(machine: &impl Machine) {
     if !std::thread::panicking() {
         return;
     }
-    let show = |what: &str, filter: &[&str]| {
-        let arguments =
-            [&["timeout", "20", "journalctl", "--quiet", "--output=short-precise", "--no-hostname"], filter].concat();
-        let output = machine.execute(&arguments, b"").map(Output::from).ok().filter(Output::succeeded)?;
-        eprintln!("===== {} of {}\n{}", what, machine.name(), output.stdout);
-        Some(())
-    };
-    if show("journal", &["--lines=40"])
-        .and_then(|()| show("agent and init", &["--lines=60", "--unit=gardener-node-*"]))
-        .is_none()
-    {
-        eprintln!("===== console of {}\n{}", machine.name(), process::tail(&machine.console()));
+    let script = "log() { timeout 20 journalctl --quiet --output=short-precise --no-hostname \"$@\"; }
+        log --lines=40 || exit
+        systemctl --failed --no-legend --plain
+        echo '--- agent and init'; log --lines=60 --unit='gardener-node-*'; true";
+    match machine.execute(&["sh", "-c", script], b"").map(Output::from) {
+        Ok(output) if output.succeeded() => eprintln!("===== journal of {}\n{}", machine.name(), output.stdout),
+        _ => eprintln!("===== console of {}\n{}", machine.name(), process::tail(&machine.console())),
     }
 }
