@@ -34,7 +34,12 @@ impl Testbed {
     pub fn container_node(&self, spec: impl Into<NodeSpec>) -> ContainerNode {
         let site = self.site();
         let address = site.machine_address();
-        let spec = spec.into().for_testbed(self, address);
+        let mut spec = spec.into().for_testbed(self, address);
+        // All containers have the same ids, and so one quota of 200 keys, which a keyring for each unit would exhaust.
+        for kind in ["Service", "Mount"] {
+            let path = format!("/usr/lib/systemd/system/{}.d/testbed.conf", kind.to_lowercase());
+            spec = spec.file(&path, format!("[{kind}]\nKeyringMode=inherit\n"), 0o644);
+        }
         assert!(spec.disks.is_empty(), "only a VM has disks");
         let directory = site.directory(address, 0o711);
         seed(&directory.join("upper"), &spec).must("write a container's files");
