@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 pub fn prepare() {
     static ONCE: std::sync::Once = std::sync::Once::new();
     ONCE.call_once(|| {
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the programs small")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         use_built_in_resolvers();
     });
