@@ -122,7 +122,7 @@ impl VmNode {
     fn qemu_command(&self, kvm: bool, console: &str) -> Command {
         let mut command = process::command(programs::system("qemu-system-x86_64", "qemu-system-x86"));
         command.current_dir(&self.directory).args(["-nodefaults", "-display", "none", "-m", "1536"]);
-        command.args(if kvm { ["-accel", "kvm", "-cpu", "host"] } else { ["-accel", "tcg", "-cpu", "qemu64"] });
+        command.args(if kvm { ["-accel", "kvm", "-cpu", "host"] } else { ["-accel", "tcg", "-cpu", "max"] });
         command.args(["-chardev", &format!("file,id=console,path={console},append=on"), "-serial", "chardev:console"]);
         command.arg("-kernel").arg(self.root_file_system.join("vmlinuz"));
         command
