@@ -1,6 +1,8 @@
 //! Keeps a Kubernetes node as its OperatingSystemConfig says.
 
+pub mod apply;
 pub mod bootstrap;
+pub mod cli;
 pub mod cluster;
 pub mod config;
 pub mod containerd;

@@ -38,3 +38,13 @@ fn use_built_in_resolvers() {
 
 #[cfg(not(all(target_env = "gnu", target_feature = "crt-static")))]
 fn use_built_in_resolvers() {}
+
+/// Hands freed heap back to the kernel. glibc would keep the peak of an apply resident for good.
+#[allow(unsafe_code)]
+pub fn release_memory() {
+    // SAFETY: the call takes no pointer, and glibc locks its arenas itself.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::malloc_trim(0)
+    };
+}

@@ -4,6 +4,7 @@
 //! `Ok` is a wanted restart.
 
 pub mod heartbeat;
+pub mod operating_system_config;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::select_all};
@@ -12,7 +13,7 @@ use crate::daemon::Context;
 
 /// Runs all controllers until one returns.
 pub async fn run(context: Context) -> Result<()> {
-    // The list of controllers.
-    let controllers = [heartbeat::run(context.clone()).boxed_local()];
+    let controllers =
+        [heartbeat::run(context.clone()).boxed_local(), operating_system_config::run(context.clone()).boxed_local()];
     select_all(controllers).await.0
 }

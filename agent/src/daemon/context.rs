@@ -11,6 +11,7 @@ use systemd::Systemd;
 use tokio::sync::watch;
 
 use crate::{
+    apply::store::Store,
     cluster::{Api, NodeView, SecretView, credentials, events::Recorder},
     config::Config,
 };
@@ -59,8 +60,8 @@ impl Context {
 }
 
 pub(super) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
-    // The config file that the pending or applied OSC names.
-    let named = None;
+    let ledger = Store::of(root)?.ledger()?;
+    let named = ledger.as_ref().and_then(|ledger| ledger.state.agent_config(dir));
     let (file, mut config) = Config::load(root, dir, named)?;
     if let Some(path) = std::env::var_os("KUBECONFIG").filter(|path| !path.is_empty()) {
         config.kubeconfig = Some(path.into());

@@ -1,0 +1,82 @@
+//! From a decoded document to [`Desired`]: fetches what the document only points at.
+
+mod containerd;
+mod document;
+mod images;
+mod own_files;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Result, ensure};
+use host::{Digest, NodePath};
+
+pub use self::{containerd::path_for_containerd, images::Pulled, own_files::problems_for_the_agent};
+use super::{
+    Machine, Pass,
+    desired::{Desired, FileSpec, Origin},
+    ledger::Ledger,
+};
+use crate::{osc::Osc, yaml::Problems};
+
+/// The data of the Secrets that a config points at, by name and key.
+pub type Secrets = BTreeMap<(String, String), Arc<[u8]>>;
+
+/// A config as it arrives.
+pub struct Request {
+    /// The document, with containerd's drop-in injected.
+    pub osc: Osc,
+    /// Its id.
+    pub checksum: String,
+    /// The machine's lower-cased host name.
+    pub host_name: String,
+    /// The Secrets that could be read.
+    pub secrets: Secrets,
+}
+
+/// A desired state with the bytes that it takes. Those of image files are in the store.
+#[derive(Default)]
+pub struct Resolved {
+    /// The state.
+    pub desired: Desired,
+    /// The bytes, by digest.
+    pub contents: BTreeMap<Digest, Arc<[u8]>>,
+    /// What could not be resolved and is left as it is, one line each.
+    pub unresolved: Vec<String>,
+}
+
+impl Resolved {
+    /// Resolves a config for a plan alone: nothing is pulled or written, and a new image file counts as changed.
+    pub async fn preview(request: &Request, machine: &Machine, ledger: &Ledger) -> Result<Self> {
+        let problems = problems_for_the_agent(&request.osc, &machine.config_dir);
+        ensure!(problems.is_empty(), Problems(problems));
+        let mut resolved = Self::from_document(request, &ledger.state)?;
+        resolved.add_containerd_config(machine).await?;
+        resolved.guess_image_files(&ledger.state);
+        Ok(resolved)
+    }
+
+    fn add(&mut self, path: NodePath, bytes: Arc<[u8]>, mode: u32, origin: Origin) {
+        let digest = self.keep(bytes);
+        self.desired.files.insert(path, FileSpec { digest, mode, origin });
+    }
+
+    fn keep(&mut self, bytes: Arc<[u8]>) -> Digest {
+        let digest = Digest::of(&bytes);
+        self.contents.insert(digest, bytes);
+        digest
+    }
+
+    /// The bytes that a path is to have, unless they come from an image.
+    pub fn bytes_of(&self, path: &str) -> Option<&Arc<[u8]>> {
+        self.contents.get(&self.desired.files.get(path)?.digest)
+    }
+}
+
+impl Pass<'_> {
+    /// Resolves a config, pulling those of its image files that are new or changed.
+    pub async fn resolve(&mut self, request: &Request) -> Result<Resolved> {
+        let mut resolved = Resolved::preview(request, self.machine, &self.ledger).await?;
+        self.pull_image_files(&mut resolved).await?;
+        Ok(resolved)
+    }
+}

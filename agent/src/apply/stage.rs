@@ -1,0 +1,158 @@
+//! Staging: every new file is written beside its target under a hidden name, and synced in one batch.
+//!
+//! A note in the store lists the names beforehand, so that a crash leaves nothing that we cannot find again.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use host::{Digest, NodePath, Root, durable, layout, root::if_present};
+use serde::{Deserialize, Serialize};
+
+use super::{Pass, desired::FileSpec, ledger::Owed, resolve::Resolved};
+use crate::containerd;
+
+const NOTE_PREFIX: &str = "staging-";
+const NOTE_VERSION: u32 = 1;
+
+/// What one generation stages.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Note {
+    version: u32,
+    generation: u64,
+    files: Vec<NodePath>,
+    /// The directories that it has to make.
+    pub directories: BTreeSet<NodePath>,
+}
+
+impl Pass<'_> {
+    /// Stages the writes of the next generation, and the contents that the store is to keep.
+    pub(super) fn stage(&self, resolved: &Resolved, owed: &Owed) -> Result<Note> {
+        let note = self.announce(resolved, owed)?;
+        let mut unsynced = BTreeSet::new();
+        let is_blocked = |dir: &NodePath| owed.in_the_way.iter().any(|it| it == dir || dir.is_beneath(it.as_str()));
+        for dir in note.directories.iter().filter(|dir| !is_blocked(dir)) {
+            let created = durable::create_dirs_unsynced(&self.root().follow(dir)?)?;
+            unsynced.extend(created.iter().map(|dir| durable::parent(dir).to_owned()));
+        }
+        for (path, spec) in resolved.desired.files.iter().filter(|(path, _)| owed.writes.contains_key(*path)) {
+            let staged = staging_place(self.root(), path, note.generation)?;
+            self.stage_file(&staged, spec, resolved).with_context(|| format!("cannot write {path}"))?;
+            unsynced.extend([durable::parent(&staged).to_owned(), staged]);
+        }
+        for digest in resolved.desired.stored_digests() {
+            if let Some(bytes) = resolved.contents.get(&digest).filter(|_| !self.store.holds(digest)) {
+                let blob = self.store.blob(digest);
+                let written = durable::create(&blob).and_then(|mut file| file.write_all(bytes));
+                written.with_context(|| format!("cannot write {}", blob.display()))?;
+                unsynced.extend([durable::parent(&blob).to_owned(), blob]);
+            }
+        }
+        durable::sync_all(&unsynced)?;
+        Ok(note)
+    }
+
+    fn announce(&self, resolved: &Resolved, owed: &Owed) -> Result<Note> {
+        let mut wanted: BTreeSet<&str> =
+            owed.writes.keys().chain(owed.probes.values()).flat_map(NodePath::parents).collect();
+        if resolved.desired.containerd.is_some() {
+            wanted.extend(containerd::DIRECTORIES);
+        }
+        let mut directories = BTreeSet::new();
+        for dir in wanted {
+            let dir: NodePath = dir.parse()?;
+            for dir in std::iter::once(dir.as_str()).chain(dir.parents()) {
+                if self.root().follow(dir)?.is_dir() {
+                    break;
+                }
+                directories.insert(dir.parse()?);
+            }
+        }
+        let (generation, files) = (self.ledger.generation + 1, owed.writes.keys().cloned().collect());
+        let note = Note { version: NOTE_VERSION, generation, files, directories };
+        let file = self.store.dir().join(format!("{NOTE_PREFIX}{generation}.json"));
+        durable::write(&file, &serde_json::to_vec(&note)?, 0o600)?;
+        Ok(note)
+    }
+
+    fn stage_file(&self, staged: &Path, spec: &FileSpec, resolved: &Resolved) -> io::Result<()> {
+        match resolved.contents.get(&spec.digest) {
+            Some(bytes) => durable::create(staged)?.write_all(bytes)?,
+            None => {
+                let blob = self.store.blob(spec.digest);
+                // A link spares a large file its second copy, but would share its mode with an earlier user.
+                if fs::metadata(&blob)?.nlink() > 1 || fs::hard_link(&blob, staged).is_err() {
+                    io::copy(&mut File::open(&blob)?, &mut durable::create(staged)?)?;
+                }
+            }
+        }
+        fs::set_permissions(staged, Permissions::from_mode(spec.mode))
+    }
+
+    /// Removes what is staged but not owed: that of an apply that was never committed, is done, or was overtaken.
+    pub(super) fn sweep_staging(&self) -> Result<()> {
+        for entry in fs::read_dir(self.store.dir())? {
+            let file = entry?.path();
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            if !name.starts_with(NOTE_PREFIX) && !name.starts_with('.') {
+                continue;
+            }
+            let note: Note = serde_json::from_slice(&fs::read(&file)?).unwrap_or_default();
+            if note.generation == self.ledger.generation && !self.ledger.owed.writes.is_empty() && note.version > 0 {
+                continue;
+            }
+            let mut emptied = BTreeSet::new();
+            for path in &note.files {
+                if let Some(staged) = find_staged(self.root(), path, note.generation)? {
+                    fs::remove_file(&staged).with_context(|| format!("cannot remove {}", staged.display()))?;
+                    emptied.insert(durable::parent(&staged).to_owned());
+                }
+            }
+            durable::sync_all(&emptied)?;
+            if note.generation > self.ledger.generation {
+                remove_if_empty(self.root(), &note.directories)?;
+            }
+            if_present(fs::remove_file(&file)).with_context(|| format!("cannot remove {}", file.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// Removes those of the directories that hold nothing, innermost first.
+pub(super) fn remove_if_empty<'a>(
+    root: &Root,
+    dirs: impl IntoIterator<Item = &'a NodePath, IntoIter: DoubleEndedIterator>,
+) -> Result<()> {
+    let mut changed = BTreeSet::new();
+    for dir in dirs.into_iter().rev().filter(|dir| dir.as_str() != layout::UNIT_DIR || !root.is_live()) {
+        let real = root.entry(dir)?;
+        if fs::remove_dir(&real).is_ok() {
+            changed.insert(durable::parent(&real).to_owned());
+        }
+    }
+    durable::sync_all(&changed)
+}
+
+/// Beside the target, or further up if a file of ours still stands where its directory will be.
+pub(super) fn staging_place(root: &Root, path: &NodePath, generation: u64) -> Result<PathBuf> {
+    let target = root.entry(path)?;
+    let dir = target.ancestors().skip(1).find(|dir| dir.is_dir()).unwrap_or(root.dir());
+    Ok(dir.join(staged_name(path, generation)))
+}
+
+/// Where a generation's file for `path` waits, if it still does.
+pub(super) fn find_staged(root: &Root, path: &NodePath, generation: u64) -> Result<Option<PathBuf>> {
+    let (target, name) = (root.entry(path)?, staged_name(path, generation));
+    let dirs = target.ancestors().skip(1).take_while(|dir| dir.starts_with(root.dir()));
+    Ok(dirs.map(|dir| dir.join(&name)).find(|staged| fs::symlink_metadata(staged).is_ok()))
+}
+
+/// The dot hides it from the kubelet and systemd. The generation keeps an overtaken apply's bytes apart.
+fn staged_name(path: &NodePath, generation: u64) -> String {
+    format!(".{:.16}.{generation}.gna-tmp", Digest::of(path.as_str()))
+}

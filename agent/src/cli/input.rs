@@ -1,0 +1,61 @@
+//! What the offline commands share: reading the config, and choosing the machine.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use host::Root;
+
+use super::output;
+use crate::{
+    apply::{
+        Machine,
+        resolve::{self, Request, Secrets},
+    },
+    osc::Osc,
+};
+
+/// Twice a document's limit: the decoder names that limit, and an endless file is not read to its end.
+const READ_LIMIT: u64 = 32 << 20;
+
+/// The bytes of a file, or of standard input for `-`.
+pub fn read(file: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let source: io::Result<Box<dyn Read>> =
+        if file == "-" { Ok(Box::new(io::stdin())) } else { File::open(file).map(|file| Box::new(file) as _) };
+    let read = source.and_then(|source| source.take(READ_LIMIT).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", name(file)))?;
+    Ok(bytes)
+}
+
+/// What messages call the file.
+pub fn name(file: &Path) -> String {
+    if file == "-" { "standard input".to_owned() } else { file.display().to_string() }
+}
+
+/// Decodes the config for `machine`, and prints its warnings.
+pub fn request(file: &Path, host_name: Option<&str>, machine: &Machine) -> Result<Request> {
+    let name = name(file);
+    let (mut osc, checksum) = Osc::decode_file(&read(file)?).map_err(|problems| {
+        let lines: String = problems.0.iter().map(|problem| format!("\n{name}: {problem}")).collect();
+        anyhow!("{name} is not valid, and nothing was changed{lines}")
+    })?;
+    osc.warnings.iter().for_each(|warning| output::note(format_args!("warning: {name}: {warning}")));
+    osc.inject_containerd_drop_in(&resolve::path_for_containerd(&machine.root));
+    let host_name = match host_name {
+        Some(name) => name.to_lowercase(),
+        None if machine.root.is_live() => host::startup::host_name()?,
+        None => machine.root.read_text("/etc/hostname")?.unwrap_or_default().trim().to_lowercase(),
+    };
+    Ok(Request { osc, checksum, host_name, secrets: Secrets::new() })
+}
+
+/// A directory as a machine. It need not exist yet.
+pub fn directory(dir: &Path, config_dir: PathBuf) -> Result<Machine> {
+    ensure!(!dir.exists() || dir.is_dir(), "--root {} is not a directory", dir.display());
+    let real = dir.canonicalize().or_else(|_| std::path::absolute(dir)).context("--root")?;
+    Ok(Machine { root: Root::at(real), config_dir, systemd: None })
+}

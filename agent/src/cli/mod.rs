@@ -1,0 +1,110 @@
+//! The command line of `gardener-node-agent`.
+
+mod apply;
+pub mod diff;
+mod input;
+pub mod output;
+mod plan;
+mod validate;
+
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use host::{Root, logging};
+
+use crate::{bootstrap, daemon};
+
+const EXAMPLES: &str = "\
+Examples:
+  gardener-node-agent validate osc.yaml
+  gardener-node-agent plan --file osc.yaml --root /tmp/node
+  gardener-node-agent apply --file osc.yaml --root /tmp/node";
+
+/// Keeps a Kubernetes node as its OperatingSystemConfig says. Without a command, it runs as the daemon.
+#[derive(Debug, Parser)]
+#[command(name = "gardener-node-agent", after_help = EXAMPLES)]
+pub struct Cli {
+    /// The directory that holds config-<version>.yaml; the daemon and bootstrap need it
+    #[arg(long, global = true, value_name = "DIR")]
+    config_dir: Option<PathBuf>,
+    /// Print the version and exit
+    #[arg(long, global = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "FORM", value_parser = ["true", "false", "raw"])]
+    version: Option<String>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Install, enable and start the agent's unit on a new machine
+    Bootstrap,
+    /// Check a config, and name every problem with its field
+    Validate(validate::Arguments),
+    /// Show what applying a config would change, and why each unit would restart
+    Plan(plan::Arguments),
+    /// Apply a config to a directory
+    Apply(apply::Arguments),
+}
+
+/// Runs the program with these arguments, the first of which is its name.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            // Not clap's 2, which `plan --exit-code` gives a meaning.
+            return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+        }
+    };
+    let is_service = matches!(cli.command, None | Some(Command::Bootstrap));
+    cli.run().unwrap_or_else(|error| {
+        // Gardener's units send standard output to the console, and expect the reason there.
+        let say = if is_service { output::result } else { output::note };
+        say(format_args!("Error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+impl Cli {
+    fn run(self) -> Result<ExitCode> {
+        if self.version.as_ref().is_some_and(|form| form != "false") {
+            output::result(concat!("gardener-node-agent v", env!("CARGO_PKG_VERSION")));
+            return Ok(ExitCode::SUCCESS);
+        }
+        let runtime = host::startup::runtime()?;
+        logging::configure(logging::Level::Error, logging::Format::Text);
+        let outcome = runtime.block_on(self.dispatch());
+        // An apply may be under way on another thread. The ledger lets the next process carry on from anywhere.
+        runtime.shutdown_background();
+        outcome
+    }
+
+    async fn dispatch(self) -> Result<ExitCode> {
+        let required = || self.config_dir.clone().context("--config-dir is required; see --help");
+        let config_dir = self.config_dir.clone().unwrap_or_else(|| host::layout::BASE_DIR.into());
+        match &self.command {
+            None => daemon::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
+            Some(Command::Bootstrap) => bootstrap::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
+            Some(Command::Validate(arguments)) => validate::run(arguments),
+            Some(Command::Plan(arguments)) => plan::run(arguments, config_dir).await,
+            Some(Command::Apply(arguments)) => apply::run(arguments, config_dir).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn takes_the_spellings_that_gardener_uses() {
+        for line in ["--config-dir=/d", "--config-dir /d", "bootstrap --config-dir=/d", "--config-dir /d bootstrap"] {
+            let cli = Cli::try_parse_from(["agent"].into_iter().chain(line.split(' '))).unwrap();
+            assert_eq!(cli.config_dir, Some("/d".into()), "{line}");
+        }
+        assert_eq!(Cli::try_parse_from(["agent", "bootstrap", "--version=raw"]).unwrap().version.unwrap(), "raw");
+        assert!(Cli::try_parse_from(["agent", "bootstrap", "--config-dir=/d", "extra"]).is_err());
+    }
+}

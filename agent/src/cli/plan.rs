@@ -1,0 +1,54 @@
+//! `plan`: what an apply would do. It writes nothing, and asks neither systemd nor the network.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use systemd::Systemd;
+
+use super::{
+    diff::{Changes, Detail},
+    input,
+    output::{self, Format},
+};
+use crate::apply::{
+    plan::{self, Repairs},
+    resolve::Resolved,
+    store::Store,
+};
+
+const WOULD_CHANGE: u8 = 2;
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// An OperatingSystemConfig, or a Secret that holds one, as YAML or JSON; - is standard input
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Compare with this directory
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    root: PathBuf,
+    /// The name that the files' hostName is compared with [default: the machine's]
+    #[arg(long, value_name = "NAME")]
+    host_name: Option<String>,
+    /// Exit with 2 if anything would change
+    #[arg(long)]
+    exit_code: bool,
+    /// Show contents that may be secret
+    #[arg(long)]
+    show_secrets: bool,
+    /// The form of the report
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub async fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode> {
+    let mut machine = input::directory(&arguments.root, config_dir)?;
+    machine.systemd = machine.root.is_live().then(Systemd::system);
+    let request = input::request(&arguments.file, arguments.host_name.as_deref(), &machine)?;
+    let ledger = Store::of(&machine.root)?.ledger()?.unwrap_or_default();
+    let resolved = Resolved::preview(&request, &machine, &ledger).await?;
+    let owed = plan::make(&machine, &resolved.desired, &ledger, &Repairs::default())?;
+    let detail = if arguments.show_secrets { Detail::Everything } else { Detail::Masked };
+    let changes = Changes::new(&machine, &resolved, &ledger, &owed, detail);
+    output::report(arguments.output, &changes)?;
+    Ok(if arguments.exit_code && changes.changed { ExitCode::from(WOULD_CHANGE) } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,63 @@
+//! `validate`: the daemon's verdict on a document, with no machine.
+
+use std::{fmt, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{
+    input,
+    output::{self, BAD, Format, GOOD, NOTABLE, count},
+};
+use crate::{
+    apply::resolve,
+    osc::Osc,
+    yaml::{Problem, Problems},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// An OperatingSystemConfig, or a Secret that holds one, as YAML or JSON; - is standard input
+    file: PathBuf,
+    /// The form of the report
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Default, Serialize)]
+struct Verdict {
+    file: String,
+    valid: bool,
+    files: usize,
+    units: usize,
+    problems: Vec<Problem>,
+    warnings: Vec<Problem>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let mut verdict = Verdict { file: input::name(&arguments.file), ..Verdict::default() };
+    match Osc::decode_file(&input::read(&arguments.file)?) {
+        Ok((osc, _)) => {
+            verdict.problems = resolve::problems_for_the_agent(&osc, host::layout::BASE_DIR.as_ref());
+            (verdict.files, verdict.units, verdict.warnings) = (osc.files.len(), osc.units.len(), osc.warnings);
+        }
+        Err(Problems(problems)) => verdict.problems = problems,
+    }
+    verdict.valid = verdict.problems.is_empty();
+    output::report(arguments.output, &verdict)?;
+    Ok(if verdict.valid { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = &self.file;
+        self.warnings.iter().try_for_each(|it| writeln!(f, "{NOTABLE}warning{NOTABLE:#}: {file}: {it}"))?;
+        self.problems.iter().try_for_each(|it| writeln!(f, "{BAD}error{BAD:#}: {file}: {it}"))?;
+        match self.valid {
+            true => {
+                write!(f, "{file} is {GOOD}valid{GOOD:#}: {}, {}", count(self.files, "file"), count(self.units, "unit"))
+            }
+            false => write!(f, "{file} is {BAD}not valid{BAD:#}: {}", count(self.problems.len(), "problem")),
+        }
+    }
+}
