@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use host::Digest;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Event, Node};
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
 
@@ -107,6 +107,27 @@ impl Testbed {
     #[track_caller]
     pub fn wait_for_ready(&self, name: &str, deadline: Duration) -> Node {
         wait_for(&format!("Node {name} to be Ready"), deadline, || self.node(name).filter(is_ready))
+    }
+
+    /// Waits until the Node's condition `kind` has `reason`, and gives its message.
+    #[track_caller]
+    pub fn wait_for_condition(&self, name: &str, kind: &str, reason: &str) -> String {
+        wait_for(&format!("{kind} of Node {name} to say {reason}"), DEADLINE, || {
+            let conditions = self.node(name).and_then(|node| node.status?.conditions).unwrap_or_default();
+            match conditions.into_iter().find(|condition| condition.type_ == kind) {
+                Some(found) if found.reason.as_deref() == Some(reason) => Ok(found.message.unwrap_or_default()),
+                found => Err(format!("{:?}", found.map(|found| (found.reason, found.message)))),
+            }
+        })
+    }
+
+    /// The Events about a Node, each as `reason: message`.
+    #[track_caller]
+    pub fn events(&self, node: &str) -> Vec<String> {
+        let about = ListParams::default().fields(&format!("involvedObject.name={node}"));
+        let events = self.block_on(Api::<Event>::all(self.client()).list(&about)).must("list Events");
+        let line = |event: Event| format!("{}: {}", event.reason.unwrap_or_default(), event.message.unwrap_or_default());
+        events.into_iter().map(line).collect()
     }
 
     /// Waits until the Node says that the config with `checksum` is applied.

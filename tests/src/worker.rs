@@ -6,7 +6,7 @@ use host::layout;
 use serde_json::json;
 
 use crate::{
-    Image, Machine, NodeKind, Osc, Testbed,
+    ContainerNode, DEADLINE, Image, Machine, NodeKind, NodeSpec, Osc, Testbed,
     programs::{self, KUBERNETES_VERSION},
 };
 
@@ -88,6 +88,34 @@ impl Testbed {
         machine.write(layout::MACHINE_NAME, machine.name().to_lowercase().as_bytes(), 0o640);
         machine.write(AGENT_CONFIG, (self.agent_config() + "bootstrap: {}\n").as_bytes(), 0o600);
         token
+    }
+
+    /// Writes the user data and runs our init with [`AGENT_IMAGE`]. The agent is then running, and joins by itself.
+    #[track_caller]
+    pub fn start_agent(&self, machine: &dyn Machine) {
+        self.write_user_data(machine);
+        machine.copy_in(&programs::ours("gardener-node-init"), "/opt/bin/gardener-node-init");
+        machine.run(&["/opt/bin/gardener-node-init", "--image", AGENT_IMAGE]).success();
+    }
+
+    /// Publishes `osc`, and gives a container node that has applied it and is Ready.
+    #[track_caller]
+    pub fn joined_node(&self, spec: impl Into<NodeSpec>, osc: &Osc) -> ContainerNode {
+        let checksum = self.put_osc(osc);
+        let node = self.container_node(spec);
+        self.start_agent(&node);
+        let name = node.name().to_lowercase();
+        self.wait_for_checksum(&name, &checksum, DEADLINE);
+        self.wait_for_ready(&name, DEADLINE);
+        node
+    }
+
+    /// Publishes `osc`, and waits until `machine` has applied it.
+    #[track_caller]
+    pub fn roll_out(&self, machine: &dyn Machine, osc: &Osc) -> String {
+        let checksum = self.put_osc(osc);
+        self.wait_for_checksum(&machine.name().to_lowercase(), &checksum, DEADLINE);
+        checksum
     }
 
     /// Pushes `agent` as the image `reference`.
