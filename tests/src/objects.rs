@@ -126,7 +126,8 @@ impl Testbed {
     pub fn events(&self, node: &str) -> Vec<String> {
         let about = ListParams::default().fields(&format!("involvedObject.name={node}"));
         let events = self.block_on(Api::<Event>::all(self.client()).list(&about)).must("list Events");
-        let line = |event: Event| format!("{}: {}", event.reason.unwrap_or_default(), event.message.unwrap_or_default());
+        let line =
+            |event: Event| format!("{}: {}", event.reason.unwrap_or_default(), event.message.unwrap_or_default());
         events.into_iter().map(line).collect()
     }
 

@@ -2,4 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helper functions fail their tests")]
 
+mod apply;
+mod common;
+mod join;
 mod testbed;
+mod token;

@@ -1,0 +1,32 @@
+//! What several tests look at on a node.
+
+use std::collections::BTreeMap;
+
+use testbed::{DEADLINE, Machine, wait_for};
+
+pub const AGENT: &str = "gardener-node-agent.service";
+pub const KUBELET: &str = "kubelet.service";
+pub const CONTAINERD: &str = "containerd.service";
+pub const APPLIED: &str = "OperatingSystemConfigApplied";
+
+/// The text of a service that does nothing, for ever.
+pub const SLEEPER: &str = "[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=multi-user.target\n";
+
+/// When each of the units last began to start. Unlike the invocation id, it is kept for a oneshot that has ended.
+pub fn starts(node: &dyn Machine, units: &[&str]) -> BTreeMap<String, String> {
+    units.iter().map(|unit| (unit.to_string(), node.unit_property(unit, "InactiveExitTimestampMonotonic"))).collect()
+}
+
+/// The units that have started again since `before`.
+pub fn restarted(node: &dyn Machine, before: &BTreeMap<String, String>) -> Vec<String> {
+    let now = starts(node, &before.keys().map(String::as_str).collect::<Vec<_>>());
+    now.into_iter().filter(|(unit, start)| before[unit] != *start).map(|(unit, _)| unit).collect()
+}
+
+/// Waits until a unit's journal has `words`, and gives the first such line.
+#[track_caller]
+pub fn wait_for_log(node: &dyn Machine, unit: &str, words: &str) -> String {
+    wait_for(&format!("{words:?} in the journal of {unit}"), DEADLINE, || {
+        node.journal(unit).lines().find(|line| line.contains(words)).map(str::to_owned)
+    })
+}
