@@ -35,6 +35,8 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
     let (systemd, agent) = (Systemd::system(), UnitName::agent());
     systemd.reload().await?;
     systemd.enable(std::slice::from_ref(&agent)).await?;
+    // Should the power fail, init has to stay enabled unless the agent is.
+    durable::sync_all(&[root.follow(Path::new(layout::UNIT_DIR).join("multi-user.target.wants"))?].into())?;
     systemd.reset_failed(&agent).await?;
     match systemd.start(&agent).await?.wait(DEADLINE).await {
         JobOutcome::Done => tracing::info!("Started {agent}"),
@@ -52,7 +54,7 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
 
 fn write_unit(root: &Root, config_dir: &Path) -> Result<()> {
     let path = Path::new(layout::UNIT_DIR).join(UnitName::agent().as_str());
-    let has_applied = root.exists(Path::new(layout::BASE_DIR).join("last-applied-osc.yaml"));
+    let has_applied = root.exists(layout::LAST_APPLIED);
     let is_delivered = root.follow(&path)?.metadata().is_ok_and(|unit| {
         // The mode tells even while the first apply is unfinished.
         unit.len() > 0 && (has_applied || unit.permissions().mode() & 0o777 != UNIT_MODE)

@@ -6,6 +6,7 @@ pub mod cli;
 pub mod cluster;
 pub mod config;
 pub mod containerd;
+pub mod context;
 pub mod controllers;
 pub mod daemon;
 pub mod fields;

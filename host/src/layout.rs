@@ -14,6 +14,10 @@ pub const ZONE: &str = "/var/lib/gardener-node-agent/zone";
 pub const BOOTSTRAP_TOKEN: &str = "/var/lib/gardener-node-agent/credentials/bootstrap-token";
 /// The agent's own kubeconfig.
 pub const AGENT_KUBECONFIG: &str = "/var/lib/gardener-node-agent/credentials/kubeconfig";
+/// The Go agent's record of the applied config, which we keep for it.
+pub const LAST_APPLIED: &str = "/var/lib/gardener-node-agent/last-applied-osc.yaml";
+/// The Go agent's list of the work that is left.
+pub const GO_PLAN: &str = "/var/lib/gardener-node-agent/last-computed-osc-changes.yaml";
 /// Registry logins, in the form of Docker's `config.json`.
 pub const REGISTRY_LOGINS: &str = "/etc/gardener-node-agent/registry-logins.json";
 /// What running programs say of themselves; empty after a reboot.

@@ -16,7 +16,14 @@ impl Pass<'_> {
     /// Whether committing would make any difference.
     pub fn is_news(&self, resolved: &Resolved, owed: &Owed) -> bool {
         let (desired, state) = (&resolved.desired, &self.ledger.state);
-        *owed != self.ledger.owed || (&desired.checksum, desired.document) != (&state.checksum, state.document)
+        *owed != self.ledger.owed
+            || self.is_first_start()
+            || (&desired.checksum, desired.document) != (&state.checksum, state.document)
+    }
+
+    /// A baked image has its files, but its config counts as applied only once its units have started.
+    fn is_first_start(&self) -> bool {
+        self.ledger.offline && self.machine.systemd.is_some()
     }
 
     /// Stages the plan's files and records it in the ledger. If this fails, the machine is as it was.
@@ -29,6 +36,7 @@ impl Pass<'_> {
                 owed,
                 unfinished: true,
                 offline: self.machine.systemd.is_none(),
+                applied: self.ledger.applied.clone().filter(|_| !self.is_first_start()),
                 ..self.ledger.clone()
             };
             next.directories.extend(note.directories.iter().cloned());

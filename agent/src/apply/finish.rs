@@ -18,9 +18,6 @@ use super::{
 };
 use crate::{containerd, osc::Registry};
 
-/// The Go agent's record of the applied config, which we keep for it.
-pub const LAST_APPLIED: &str = "/var/lib/gardener-node-agent/last-applied-osc.yaml";
-
 impl Pass<'_> {
     /// Does what is owed after the units have started. Returns why it has to be called again, one line per mirror.
     pub async fn finish(&mut self) -> Result<Vec<String>> {
@@ -51,9 +48,9 @@ impl Pass<'_> {
     fn conclude(&mut self) -> Result<()> {
         let state = &self.ledger.state;
         if let Some(document) = state.document.and_then(|digest| self.store.read(digest))
-            && self.root().read(LAST_APPLIED)?.as_ref() != Some(&document)
+            && self.root().read(layout::LAST_APPLIED)?.as_ref() != Some(&document)
         {
-            self.root().write(LAST_APPLIED, document, 0o600)?;
+            self.root().write(layout::LAST_APPLIED, document, 0o600)?;
         }
         let mut used: BTreeSet<&str> = state.files.keys().flat_map(NodePath::parents).collect();
         used.extend(state.containerd.iter().flat_map(|_| containerd::DIRECTORIES));

@@ -7,7 +7,10 @@ use serde::Serialize;
 use similar::TextDiff;
 use systemd::UnitName;
 
-use super::output::{BAD, GOOD, NOTABLE, QUIET, count};
+use super::{
+    output::{BAD, GOOD, NOTABLE, QUIET, count},
+    secrecy::names_a_secret,
+};
 use crate::apply::{
     Machine,
     desired::{FileSpec, Origin},
@@ -18,9 +21,6 @@ use crate::apply::{
 const LARGEST_DIFF: u64 = 1 << 20;
 const DIFF_DEADLINE: Duration = Duration::from_millis(200);
 const READABLE_BY_ALL: u32 = 0o004;
-/// Lower-case words that betray a credential in a file that anybody may read.
-const SECRET_WORDS: [&str; 8] =
-    ["private key", "password", "passwd", "secret", "token", "key-data", "\"auth\"", "authorization"];
 const MASKED: &str = "contents hidden, as they may be secret; --show-secrets shows them";
 
 /// How much of the contents a report shows.
@@ -93,7 +93,8 @@ impl Changes {
         );
         let dropped =
             owed.dropped_registries.iter().map(|upstream| format!("{}/{upstream}", layout::REGISTRY_HOSTS_DIR));
-        files.extend(dropped.map(|dir| FileChange::plain(&dir, "remove", Some("the whole directory"))));
+        files
+            .extend(dropped.map(|dir| FileChange::plain(&dir, "remove", Some("all that the config does not deliver"))));
         files.sort_by(|one, other| one.path.cmp(&other.path));
         let units = unit_changes(resolved, ledger, owed);
         let changed = !files.is_empty() || !units.is_empty();
@@ -168,7 +169,7 @@ impl FileChange {
         let may_be_secret = from_secret
             || is_private(spec.mode)
             || before.as_ref().is_some_and(|it| is_private(it.mode()))
-            || [old, new].iter().any(|text| names_a_secret(text));
+            || [path.as_str(), old, new].iter().any(|text| names_a_secret(text));
         match before {
             Some(before) if old == new => change.note = Some(format!("was {:04o}", before.mode() & 0o7777)),
             _ if may_be_secret && detail == Detail::Masked => change.note = Some(MASKED.to_owned()),
@@ -176,16 +177,6 @@ impl FileChange {
         }
         change
     }
-}
-
-/// A word counts only with a value after it: `token = ""` is in every default `config.toml`.
-fn names_a_secret(text: &str) -> bool {
-    text.to_lowercase().lines().any(|line| {
-        let has_credentials_in_url =
-            line.split("://").skip(1).any(|rest| rest.split(['/', ' ']).next().is_some_and(|it| it.contains('@')));
-        let is_empty = line.trim_end().ends_with("\"\"");
-        has_credentials_in_url || (!is_empty && SECRET_WORDS.iter().any(|word| line.contains(word)))
-    })
 }
 
 impl fmt::Display for Changes {

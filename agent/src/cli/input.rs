@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read},
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -50,12 +50,17 @@ pub fn request(file: &Path, host_name: Option<&str>, machine: &Machine) -> Resul
         None if machine.root.is_live() => host::startup::host_name()?,
         None => machine.root.read_text("/etc/hostname")?.unwrap_or_default().trim().to_lowercase(),
     };
+    if host_name.is_empty() && osc.files.iter().any(|file| file.host_name.is_some()) {
+        output::note("warning: files with a hostName are left out: pass --host-name");
+    }
     Ok(Request { osc, checksum, host_name, secrets: Secrets::new() })
 }
 
 /// A directory as a machine. It need not exist yet.
 pub fn directory(dir: &Path, config_dir: PathBuf) -> Result<Machine> {
     ensure!(!dir.exists() || dir.is_dir(), "--root {} is not a directory", dir.display());
+    let climbs = dir.components().any(|part| part == Component::ParentDir);
+    ensure!(dir.exists() || !climbs, "--root {} does not exist: name it without ..", dir.display());
     let real = dir.canonicalize().or_else(|_| std::path::absolute(dir)).context("--root")?;
     Ok(Machine { root: Root::at(real), config_dir, systemd: None })
 }

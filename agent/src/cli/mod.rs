@@ -5,6 +5,7 @@ pub mod diff;
 mod input;
 pub mod output;
 mod plan;
+mod secrecy;
 mod validate;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -76,8 +77,9 @@ impl Cli {
         let runtime = host::startup::runtime()?;
         logging::configure(logging::Level::Error, logging::Format::Text);
         let outcome = runtime.block_on(self.dispatch());
-        // An apply may be under way on another thread. The ledger lets the next process carry on from anywhere.
-        runtime.shutdown_background();
+        // An apply may be under way on another thread, whose timers would panic without the runtime. The process ends
+        // now, and the ledger lets the next one carry on from anywhere.
+        std::mem::forget(runtime);
         outcome
     }
 

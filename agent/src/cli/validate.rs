@@ -38,7 +38,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut verdict = Verdict { file: input::name(&arguments.file), ..Verdict::default() };
     match Osc::decode_file(&input::read(&arguments.file)?) {
         Ok((osc, _)) => {
-            verdict.problems = resolve::problems_for_the_agent(&osc, host::layout::BASE_DIR.as_ref());
+            verdict.problems =
+                resolve::problems_for_the_agent(&osc, &Default::default(), host::layout::BASE_DIR.as_ref());
             (verdict.files, verdict.units, verdict.warnings) = (osc.files.len(), osc.units.len(), osc.warnings);
         }
         Err(Problems(problems)) => verdict.problems = problems,

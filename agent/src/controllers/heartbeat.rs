@@ -18,7 +18,7 @@ use crate::{
         Api, ApiError, Lease, Node, NodeView, Resource, names,
         objects::{LeaseSpec, micro_time},
     },
-    daemon::Context,
+    context::Context,
 };
 
 const TOPIC: &str = "heartbeat";

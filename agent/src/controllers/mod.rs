@@ -9,7 +9,7 @@ pub mod operating_system_config;
 use anyhow::Result;
 use futures_util::{FutureExt, future::select_all};
 
-use crate::daemon::Context;
+use crate::context::Context;
 
 /// Runs all controllers until one returns.
 pub async fn run(context: Context) -> Result<()> {

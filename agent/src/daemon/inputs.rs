@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::watch::Sender;
 
-use super::Context;
 use crate::cluster::{
     Node, NodeView, Secret, SecretView, Selector,
     names::{NAMESPACE, label::HOST_NAME},
     watch,
 };
+use crate::context::Context;
 
 /// A new machine may get its name late, and cannot join until we notice.
 const NAME_CHECK_JOINING: Duration = Duration::from_secs(1);

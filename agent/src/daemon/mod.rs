@@ -1,7 +1,6 @@
 //! The long-running agent. It gets credentials, then runs side by side the watches that feed the [`Context`] and the
 //! controllers that read it. The health server answers from the start.
 
-mod context;
 mod health;
 mod inputs;
 #[cfg(test)]
@@ -17,11 +16,11 @@ use tokio::{
     sync::watch::Sender,
 };
 
-pub use self::context::Context;
 use self::inputs::Inputs;
 use crate::{
     cluster::{credentials, events::Recorder},
     config::Config,
+    context::{self, Context},
     controllers,
 };
 

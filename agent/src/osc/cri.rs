@@ -186,6 +186,7 @@ fn host(entry: &Field) -> Option<RegistryHost> {
 fn url(field: &Field, text: &str) -> Option<String> {
     let scheme = if text.contains("://") { "" } else { "https://" };
     let valid = !text.contains(char::is_control)
-        && reqwest::Url::parse(&format!("{scheme}{text}")).is_ok_and(|url| url.has_host());
+        && reqwest::Url::parse(&format!("{scheme}{text}"))
+            .is_ok_and(|url| url.has_host() && matches!(url.scheme(), "http" | "https"));
     if valid { Some(text.to_owned()) } else { field.refuse("not a URL: write https://host[:port][/path]") }
 }

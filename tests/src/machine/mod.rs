@@ -238,8 +238,8 @@ fn report_if_panicking(machine: &impl Machine) {
     if !std::thread::panicking() {
         return;
     }
-    let script = "log() { timeout 20 journalctl --quiet --output=short-precise --no-hostname \"$@\"; }
-        log --lines=40 || exit
+    let script = "log() { timeout 20 journalctl --quiet --output=short-precise --no-hostname \"$@\" | cut -c1-400; }
+        log --lines=15
         systemctl --failed --no-legend --plain
         echo '--- agent and init'; log --lines=60 --unit='gardener-node-*'; true";
     match machine.execute(&["sh", "-c", script], b"").map(Output::from) {

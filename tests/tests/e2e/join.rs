@@ -13,7 +13,7 @@ use crate::common::{AGENT, KUBELET, restarted, starts, wait_for_log};
 fn the_printed_command_joins_a_machine_with_no_restart_of_the_agent() {
     let testbed = Testbed::start();
     let mut osc = testbed.minimal_osc(NodeKind::Container);
-    osc.unit(AGENT)["content"] = include_str!("../../../systemd/units/gardener-node-agent.service").into();
+    osc.unit(AGENT)["content"] = include_str!("../../../systemd/units/gardener-node-agent.service").trim_end().into();
     let checksum = testbed.put_osc(&osc);
     let node = testbed.container_node("Worker-1");
     node.copy_in(&programs::ours("gardenadm"), "/usr/local/bin/gardenadm");
@@ -78,5 +78,6 @@ fn five_obstacles_give_five_reasons_and_the_join_goes_on_as_each_is_removed() {
 
     testbed.registry().push("registry.test/tool:1", testbed::Image::default().file("/tool", "tool"));
     testbed.wait_for_checksum("worker-1", &testbed.put_osc(&osc), DEADLINE);
-    assert!(!node.journal(AGENT).contains(&token));
+    let journal = node.journal(AGENT);
+    assert!(!journal.contains(&token) && !journal.contains("panicked"), "{journal}");
 }

@@ -11,7 +11,6 @@ use crate::{
         desired::{FileSpec, Origin},
         disk::{Disk, Found},
         ledger::{Owed, Write},
-        store::STATE_DIR,
     },
     config,
 };
@@ -87,9 +86,6 @@ impl<'a> Inputs<'a> {
 
     /// Only what we made, and are about to remove anyway, gives way to a new file.
     fn make_room(&self, path: &NodePath, found: &Found, owed: &mut Owed) -> Result<(), String> {
-        if path.as_str() == STATE_DIR || path.is_beneath(STATE_DIR) {
-            return Err("the agent keeps its state there; choose another path".into());
-        }
         let leaves = |path: &str| owed.removals.contains(path) || self.ledger.directories.contains(path);
         let in_the_way = match found {
             Found::Nothing | Found::File { .. } | Found::Link => return Ok(()),

@@ -41,6 +41,11 @@ impl Inputs<'_> {
         if let Some(cause) = self.containerd_cause(writes) {
             owed.commands.entry(UnitName::containerd()).or_insert(Command { verb: Verb::Restart, cause });
         }
+        if self.live && (self.ledger.generation == 0 || self.ledger.offline) {
+            // Any file may be one that it imports, and Gardener's configs count on this restart.
+            let cause = "this is the first apply".to_owned();
+            owed.commands.entry(UnitName::containerd()).or_insert(Command { verb: Verb::TryRestart, cause });
+        }
         owed.own_restart = self.own_restart_cause(writes, owed).or_else(|| earlier.own_restart.clone());
         owed.slow = earlier.slow.clone();
         owed.slow.retain(|name, _| self.desired.units.contains_key(name) && !owed.commands.contains_key(name));

@@ -10,7 +10,10 @@ use host::{
 
 use super::Resolved;
 use crate::{
-    apply::{Machine, desired::Origin},
+    apply::{
+        Machine,
+        desired::{Desired, Origin},
+    },
     containerd::{self, Version},
 };
 
@@ -27,7 +30,7 @@ pub fn path_for_containerd(root: &Root) -> String {
 }
 
 impl Resolved {
-    pub(in crate::apply) async fn add_containerd_config(&mut self, machine: &Machine) -> Result<()> {
+    pub(in crate::apply) async fn add_containerd_config(&mut self, machine: &Machine, known: &Desired) -> Result<()> {
         let Some(settings) = self.desired.containerd.clone() else { return Ok(()) };
         let path = layout::CONTAINERD_CONFIG;
         let delivered = self.desired.files.get(path).zip(self.bytes_of(path));
@@ -38,7 +41,9 @@ impl Resolved {
             }
             None => {
                 let mode = std::fs::metadata(machine.root.follow(path)?).map_or(DEFAULT_MODE, |it| it.mode() & 0o7777);
-                let base = match machine.root.read_text(path)? {
+                // A file that an earlier config delivered leaves with that config.
+                let is_withdrawn = known.files.get(path).is_some_and(|it| it.origin != Origin::ContainerdConfig(None));
+                let base = match machine.root.read_text(path)?.filter(|_| !is_withdrawn) {
                     Some(text) => text,
                     None => default_config(machine).await,
                 };

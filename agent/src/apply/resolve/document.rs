@@ -46,10 +46,7 @@ impl Resolved {
                 Some(bytes) => self.add(path, bytes.clone(), file.mode, Origin::Secret),
                 None => {
                     self.unresolved.push(format!("{path} is left as it is: only the agent can read Secret {name}"));
-                    match known.files.get(&path) {
-                        Some(spec) => self.desired.files.extend([(path, spec.clone())]),
-                        None => self.desired.untouched.extend([path]),
-                    }
+                    self.leave(path, known);
                 }
             },
             Content::Image { image, path: inside } => {
@@ -57,7 +54,15 @@ impl Resolved {
                 let spec = FileSpec { digest: source.unknown_digest(), mode: file.mode, origin: Origin::Image(source) };
                 self.desired.files.insert(path, spec);
             }
-            Content::None => self.desired.untouched.extend([path]),
+            Content::None => self.leave(path, known),
+        }
+    }
+
+    /// A file that is ours stays ours, so that it goes when its entry does.
+    fn leave(&mut self, path: NodePath, known: &Desired) {
+        match known.files.get(&path) {
+            Some(spec) => self.desired.files.extend([(path, spec.clone())]),
+            None => self.desired.untouched.extend([path]),
         }
     }
 

@@ -47,10 +47,10 @@ pub struct Resolved {
 impl Resolved {
     /// Resolves a config for a plan alone: nothing is pulled or written, and a new image file counts as changed.
     pub async fn preview(request: &Request, machine: &Machine, ledger: &Ledger) -> Result<Self> {
-        let problems = problems_for_the_agent(&request.osc, &machine.config_dir);
+        let problems = problems_for_the_agent(&request.osc, &request.secrets, &machine.config_dir);
         ensure!(problems.is_empty(), Problems(problems));
         let mut resolved = Self::from_document(request, &ledger.state)?;
-        resolved.add_containerd_config(machine).await?;
+        resolved.add_containerd_config(machine, &ledger.state).await?;
         resolved.guess_image_files(&ledger.state);
         Ok(resolved)
     }

@@ -13,7 +13,7 @@ mod worker;
 use anyhow::Result;
 use tokio::{runtime::Handle, sync::watch};
 
-use crate::daemon::Context;
+use crate::context::Context;
 
 /// The name under which Events are reported.
 const CONTROLLER: &str = "operatingsystemconfig";

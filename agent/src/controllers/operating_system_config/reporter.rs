@@ -14,7 +14,7 @@ use crate::{
         names::{annotation, condition, label},
         set_condition,
     },
-    daemon::Context,
+    context::Context,
 };
 
 const TOPIC: &str = "report";

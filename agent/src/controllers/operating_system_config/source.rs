@@ -12,7 +12,7 @@ use crate::{
         Resource, Secret,
         names::{NAMESPACE, OSC_KEY, annotation},
     },
-    daemon::Context,
+    context::Context,
     osc::{Content, Osc},
     yaml::Problems,
 };
@@ -44,11 +44,12 @@ impl Source {
     pub fn decode(&self, context: &Context) -> Result<Request> {
         let secret = format!("Secret {NAMESPACE}/{}", self.secret_name);
         let document = self.document.as_ref().with_context(|| format!("{secret} has no key {OSC_KEY}: add it"))?;
-        let checked =
-            Osc::decode(document).and_then(|osc| match resolve::problems_for_the_agent(&osc, &context.config_dir) {
+        let checked = Osc::decode(document).and_then(|osc| {
+            match resolve::problems_for_the_agent(&osc, &Secrets::new(), &context.config_dir) {
                 problems if problems.is_empty() => Ok(osc),
                 problems => Err(Problems(problems)),
-            });
+            }
+        });
         let mut osc =
             checked.with_context(|| format!("{OSC_KEY} in {secret} is not valid, and nothing was changed"))?;
         osc.warnings.iter().for_each(|warning| tracing::warn!(checksum = self.checksum, "{OSC_KEY}: {warning}"));

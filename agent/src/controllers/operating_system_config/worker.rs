@@ -17,13 +17,12 @@ use super::{
 use crate::{
     apply::{
         JobReport, Machine, Memory, Pass,
-        desired::Origin,
         ledger::{Ledger, Verb},
         plan::{self, Repairs},
         resolve::Request,
     },
     cluster::names::label,
-    daemon::Context,
+    context::Context,
 };
 
 /// The topic of what we wait for, in the progress report.
@@ -90,8 +89,10 @@ impl Worker {
     /// A config that cannot be taken up does not hold back what an earlier one still owes.
     async fn pass(&mut self, machine: &Machine, pass: &mut Pass<'_>, source: Option<&Source>) -> Next {
         let mut failure = None;
-        let resync_is_due = self.resync.take_if(|at| *at <= Instant::now()).is_some();
-        if let Some(source) = source.filter(|source| resync_is_due || self.settled.as_ref() != Some(source)) {
+        if self.resync.take_if(|at| *at <= Instant::now()).is_some() {
+            self.settled = None;
+        }
+        if let Some(source) = source.filter(|source| self.settled.as_ref() != Some(source)) {
             (self.settled, self.refusal) = (Some(source.clone()), None);
             match source.decode(&self.context) {
                 Err(error) => self.refusal = Some(Trouble::new("InvalidConfig", &source.checksum, error)),
@@ -120,7 +121,7 @@ impl Worker {
         if pass.is_news(&resolved, &owed) {
             pass.commit(&resolved, owed)?;
         }
-        let has_secrets = resolved.desired.files.values().any(|file| file.origin == Origin::Secret);
+        let has_secrets = !request.secrets.is_empty();
         self.resync = has_secrets.then(|| Instant::now() + self.context.config.borrow().sync_period);
         Ok(())
     }

@@ -39,7 +39,7 @@ pub struct Context {
     pub events: Recorder,
     /// Phases, and what we wait for.
     pub progress: Progress,
-    pub(super) config_sender: watch::Sender<Arc<Config>>,
+    pub(crate) config_sender: watch::Sender<Arc<Config>>,
 }
 
 impl Context {
@@ -59,7 +59,7 @@ impl Context {
     }
 }
 
-pub(super) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
+pub(crate) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
     let ledger = Store::of(root)?.ledger()?;
     let named = ledger.as_ref().and_then(|ledger| ledger.state.agent_config(dir));
     let (file, mut config) = Config::load(root, dir, named)?;
@@ -70,7 +70,7 @@ pub(super) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> 
 }
 
 /// Logs as `config` says from now on, beginning with its own name and warnings.
-pub(super) fn announce(file: &Path, config: &Config) {
+pub(crate) fn announce(file: &Path, config: &Config) {
     logging::configure(config.log_level, config.log_format);
     tracing::info!(file = %file.display(), version = env!("CARGO_PKG_VERSION"), "Using a config");
     for warning in &config.warnings {
