@@ -156,6 +156,7 @@ fn a_refused_config_names_each_fault_and_changes_nothing() {
     let scratch = Scratch::new();
     scratch.apply(&json!({"files": [file("/etc/a", 0o644, "old")]}));
     fs::write(scratch.path("foreign"), "theirs").unwrap();
+    fs::create_dir(scratch.path("srv")).unwrap();
     let before = scratch.stamps();
     let bad_base64 = json!({"path": "/b", "content": {"inline": {"encoding": "b64", "data": "%"}}});
     let own_config = file("/var/lib/gardener-node-agent/config-v1.yaml", 0o600, "kind: Other");
@@ -165,8 +166,8 @@ fn a_refused_config_names_each_fault_and_changes_nothing() {
             &["osc.json: spec.files[1].path", "spec.files[2].content.inline.data"][..],
         ),
         (
-            vec![file("/foreign/a", 0o644, ""), file("/var", 0o644, "")],
-            &["/foreign is no directory", "/var cannot be written"],
+            vec![file("/foreign/a", 0o644, ""), file("/srv", 0o644, "")],
+            &["/foreign is no directory", "/srv cannot be written"],
         ),
         (vec![own_config], &["config-v1.yaml"]),
     ] {

@@ -38,7 +38,7 @@ fn plan_on(ledger: &Ledger, disk: &Disk, new: Value) -> Result<Owed> {
 }
 
 fn plan(old: Value, new: Value) -> Owed {
-    let ledger = Ledger { state: desired(old), ..Ledger::default() };
+    let ledger = Ledger { generation: 1, state: desired(old), ..Ledger::default() };
     plan_on(&ledger, &disk_of(&ledger.state), new).unwrap()
 }
 
@@ -56,6 +56,12 @@ fn only_units_that_list_a_changed_file_restart() {
     assert_eq!(commands(&owed), [("a.service", Verb::Restart)]);
     assert_eq!(owed.commands["a.service"].cause, "/a changed");
     assert_eq!((owed.writes["/a"], owed.writes.len(), owed.reload), (Write::Update, 1, false));
+}
+
+#[test]
+fn the_first_apply_restarts_a_running_containerd() {
+    let owed = plan_on(&Ledger::default(), &Disk::new(), json!({})).unwrap();
+    assert_eq!(commands(&owed), [("containerd.service", Verb::TryRestart)]);
 }
 
 #[test]
