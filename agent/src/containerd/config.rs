@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use host::layout::REGISTRY_HOSTS_DIR;
 use serde_json::{Value as Json, json};
-use toml_edit::{Item, Table};
+use toml_edit::{Item, Table, TableLike};
 
 use super::{IMPORTS_DIR, Version, toml};
 use crate::osc::{Containerd, Plugin, PluginOp};
@@ -12,6 +12,7 @@ use crate::osc::{Containerd, Plugin, PluginOp};
 const CRI: &str = "io.containerd.grpc.v1.cri";
 const IMAGES: &str = "io.containerd.cri.v1.images";
 const RUNTIME: &str = "io.containerd.cri.v1.runtime";
+const RUNC_TYPE: &str = "io.containerd.runc.v2";
 const CNI_DIR: &str = "/opt/cni/bin";
 /// From here on, containerd wants `bin_dirs` in place of `bin_dir`.
 const BIN_DIRS_SINCE: Version = Version(2, 2);
@@ -61,6 +62,7 @@ fn patch(base: &str, wanted: &Containerd, daemon: Option<Version>) -> Result<Str
     for (at, plugin) in wanted.plugins.iter().enumerate() {
         edit_plugin(root, plugin, runtime).with_context(|| format!("spec.criConfig.containerd.plugins[{at}].path"))?;
     }
+    complete_runc(root, runtime);
     toml::show_empty_tables(document.as_item_mut());
     Ok(document.to_string())
 }
@@ -68,6 +70,15 @@ fn patch(base: &str, wanted: &Containerd, daemon: Option<Version>) -> Result<Str
 fn set(root: &mut Table, below_plugins: &[&str], key: &str, value: Json) -> Result<()> {
     toml::set(toml::table_at(root, &[&["plugins"], below_plugins].concat())?, key, &value);
     Ok(())
+}
+
+/// A table for runc replaces containerd's built-in one, and with no type in it no Pod starts. Debian's config has none.
+fn complete_runc(root: &mut Table, runtime: &str) {
+    let path = ["plugins", runtime, "containerd", "runtimes", "runc"];
+    let runc = path.iter().try_fold(root as &mut dyn TableLike, |table, key| table.get_mut(key)?.as_table_like_mut());
+    if let Some(runc) = runc.filter(|runc| !runc.contains_key("runtime_type")) {
+        toml::set(runc, "runtime_type", &json!(RUNC_TYPE));
+    }
 }
 
 fn add_import(root: &mut Table) {

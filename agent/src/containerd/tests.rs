@@ -13,7 +13,7 @@ imports = ["/etc/containerd/conf.d/*.toml"]
 sandbox_image = "pause"
 registry.config_path = "/etc/containerd/certs.d"
 cni.bin_dir = "/opt/cni/bin"
-containerd.runtimes = {runc.options.SystemdCgroup = true, kata = {}}
+containerd.runtimes = {runc = {runtime_type = "io.containerd.runc.v2", options.SystemdCgroup = true}, kata = {}}
 "#;
 const SPLIT: &str = r#"
 imports = ["/etc/containerd/conf.d/*.toml"]
@@ -22,7 +22,7 @@ pinned_images.sandbox = "pause"
 registry.config_path = "/etc/containerd/certs.d"
 [plugins."io.containerd.cri.v1.runtime"]
 cni.bin_dir = "/opt/cni/bin"
-containerd.runtimes = {runc.options.SystemdCgroup = true, kata = {}}
+containerd.runtimes = {runc = {runtime_type = "io.containerd.runc.v2", options.SystemdCgroup = true}, kata = {}}
 "#;
 
 fn plugin(op: PluginOp, path: &[impl ToString], values: Value) -> Plugin {
@@ -59,6 +59,21 @@ fn each_format_gets_its_own_keys() {
         assert!(same_values(&patched, &format!("{version}{expected}")), "{version} {daemon:?}:\n{patched}");
     }
     assert!(patch_config(BUILT_IN_BASE, &wanted, None).unwrap().contains("runtime_type = \"io.containerd.runc.v2\""));
+}
+
+#[test]
+fn runc_gets_a_type_only_where_it_has_a_table_without_one() {
+    const CRI: &str = "io.containerd.grpc.v1.cri";
+    let option = || vec![plugin(PluginOp::Add, &[CRI, "containerd", "runtimes", "runc", "options"], json!({"a": 1}))];
+    let own = format!("[plugins.'{CRI}'.containerd.runtimes.runc]\nruntime_type = \"own\"");
+    for (base, plugins, expected) in [
+        ("", vec![], None),
+        ("", option(), Some("\"io.containerd.runc.v2\"")),
+        (own.as_str(), option(), Some("\"own\"")),
+    ] {
+        let patched = patch_config(base, &Containerd { systemd_cgroup: None, ..wanted(plugins) }, None).unwrap();
+        assert_eq!(patched.lines().find_map(|line| line.strip_prefix("runtime_type = ")), expected, "{patched}");
+    }
 }
 
 #[test]
