@@ -1,4 +1,4 @@
-.PHONY: test lint prerequisites
+.PHONY: demo test lint prerequisites
 
 # The testbed needs root for its namespaces. Nothing is built as root.
 AS_ROOT = --config "target.'cfg(unix)'.runner = '$(CURDIR)/tests/scripts/as-root.sh'"
@@ -11,6 +11,17 @@ ifdef ONLY
 		{ echo "no test matches '$(ONLY)'" >&2; exit 1; }
 endif
 	cargo test --workspace --locked --no-fail-fast $(AS_ROOT) $(if $(ONLY),-- '$(ONLY)')
+
+TARGET_DIR = $(shell cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
+
+# The product is built as it ships, without the features that the testbed adds to its dependencies. The testbed is
+# built as for `make test`. `make demo KEEP=1` leaves the cluster and the VM up until Ctrl-C.
+demo: prerequisites
+	cargo build --workspace --locked --release --exclude testbed
+	cargo build --workspace --locked --bin testbed-demo --bin testbed-guest
+	@programs="$(TARGET_DIR)/$$(rustc --print host-tuple)"; \
+		CARGO_PKG_NAME=testbed TESTBED_PROGRAMS="$$programs/release" \
+		exec tests/scripts/as-root.sh "$$programs/debug/testbed-demo" $(if $(filter-out 0,$(KEEP)),--keep)
 
 lint: prerequisites
 	cargo fmt --all --check

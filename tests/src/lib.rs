@@ -10,6 +10,7 @@ mod audit;
 mod cache;
 mod cluster;
 mod control_plane;
+pub mod demo;
 mod gardener;
 mod image;
 mod machine;

@@ -31,6 +31,7 @@ const COLLECTOR_IMAGE: &str = "registry.test/gardener/opentelemetry-collector:v0
 const KUBELET: &str = "/opt/bin/kubelet";
 const KUBELET_CA: &str = "/var/lib/kubelet/ca.crt";
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config/kubelet";
+const CNI_PLUGINS: &str = "/opt/cni/bin";
 const CNI_CONFIG: &str = "/etc/cni/net.d/10-testbed.conflist";
 
 impl Testbed {
@@ -60,7 +61,7 @@ impl Testbed {
             [AGENT_CONFIG, layout::CLUSTER_CA, layout::AGENT_BINARY, KUBELET, KUBELET_CA, KUBELET_CONFIG, CNI_CONFIG];
         let mut osc = self.adapted_fixture(kind, agent);
         osc.retain(
-            |file| files.contains(&file),
+            |file| files.contains(&file) || file.starts_with(CNI_PLUGINS),
             |unit| ["gardener-node-agent.service", "kubelet.service"].contains(&unit),
         );
         osc.set_file(AGENT_CONFIG, self.agent_config());
@@ -148,6 +149,11 @@ impl Testbed {
                 self.registry().push(reference, image.entrypoint(&["/bin/busybox", "sleep", "2147483647"]));
             }
             osc.set_file(CNI_CONFIG, cni_config());
+            // A cluster's network add-on would install these.
+            for plugin in ["host-local", "loopback", "ptp"] {
+                let path = format!("{CNI_PLUGINS}/{plugin}");
+                osc.set_file(&path, format!("#!/bin/sh\nexec /usr/lib/cni/{plugin}\n")).set_mode(&path, 0o755);
+            }
         }
         osc
     }

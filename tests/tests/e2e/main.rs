@@ -7,3 +7,4 @@ mod common;
 mod join;
 mod testbed;
 mod token;
+mod vm;

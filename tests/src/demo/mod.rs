@@ -1,0 +1,156 @@
+//! The product's main job from end to end. `make demo` shows it, and a test runs the same steps.
+
+mod access;
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use serde_json::{Value, json};
+
+pub use self::access::Access;
+use crate::{BUSYBOX_IMAGE, Machine, Must, NodeKind, Testbed, VmNode, programs, wait_for};
+
+/// The VM's host name, and so the Node's name.
+pub const NODE: &str = "worker-1";
+/// The Pod, in the namespace `default`.
+pub const POD: &str = "hello";
+/// The file that the demo changes in the config.
+pub const CHANGED_FILE: &str = "/etc/os-extension/settings.env";
+/// Its new contents.
+pub const NEW_CONTENTS: &str = "FLAVOUR=changed\n";
+/// The one unit that lists the file.
+pub const CHANGED_UNIT: &str = "os-report.service";
+
+/// Enough for any one step in an emulated VM on a loaded machine.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+/// A cluster with a VM that has joined it, runs a Pod, and has taken a change to its config.
+pub struct Demo {
+    /// The VM. It comes first, so that it is dropped before its cluster.
+    pub node: VmNode,
+    /// The cluster.
+    pub testbed: Testbed,
+    /// The checksum of the changed config.
+    pub checksum: String,
+    /// The config's services that started anew with the change.
+    pub restarted: Vec<String>,
+    /// Each phase, and how long it took.
+    pub phases: Vec<(&'static str, Duration)>,
+}
+
+impl Demo {
+    /// Runs every step, and tells each on standard output.
+    pub fn run() -> Self {
+        let mut phases = Phases::default();
+        let (testbed, mut osc) = phases.time("Start a control plane and a registry, and publish the config", || {
+            let testbed = Testbed::start();
+            let osc = testbed.worker_osc(NodeKind::Vm);
+            show(&format!("config {}", testbed.put_osc(&osc)));
+            (testbed, osc)
+        });
+        let node = phases.time("Boot a bare VM, and copy gardenadm in", || boot(&testbed));
+        phases.time("Paste the join command, which waits until the Node is Ready", || join(&testbed, &node));
+        phases.time("Run a Pod", || run_pod(&testbed));
+
+        let before = invocations(&node, &osc.0);
+        let checksum = phases.time("Change the config, and wait for its checksum on the Node", || {
+            show(&format!("{CHANGED_FILE}: {} -> {NEW_CONTENTS}", osc.file_text(CHANGED_FILE).trim_end()));
+            let checksum = testbed.put_osc(osc.set_file(CHANGED_FILE, NEW_CONTENTS));
+            testbed.wait_for_checksum(NODE, &checksum, DEADLINE);
+            show(&format!("config {checksum}"));
+            checksum
+        });
+        let started_anew = invocations(&node, &osc.0).into_iter().filter(|now| !before.contains(now));
+        let restarted: Vec<_> = started_anew.map(|(unit, _)| unit).collect();
+        show(&format!("restarted: {}", restarted.join(", ")));
+        for command in [format!("cat {CHANGED_FILE}"), format!("journalctl --output=cat --unit={CHANGED_UNIT}")] {
+            show(&format!("{NODE}# {command}\n{}", node.sh(&command)));
+        }
+        show_kubectl(&testbed, &["get", "nodes,pods"]);
+        Self { node, testbed, checksum, restarted, phases: phases.0 }
+    }
+}
+
+#[derive(Default)]
+struct Phases(Vec<(&'static str, Duration)>);
+
+impl Phases {
+    fn time<T>(&mut self, title: &'static str, step: impl FnOnce() -> T) -> T {
+        println!("\n{}. {title}", self.0.len() + 1);
+        let start = Instant::now();
+        let outcome = step();
+        self.0.push((title, start.elapsed()));
+        outcome
+    }
+}
+
+fn boot(testbed: &Testbed) -> VmNode {
+    let node = testbed.vm_node(NODE);
+    show(if node.is_accelerated() { "under KVM" } else { "emulated, as KVM does not work here: all is much slower" });
+    let gardenadm = programs::ours("gardenadm");
+    node.copy_in(&gardenadm, "/usr/local/bin/gardenadm");
+    show(&format!("copied {}", gardenadm.display()));
+    node
+}
+
+fn join(testbed: &Testbed, node: &VmNode) {
+    let line = testbed.gardenadm(&["token", "create", "--print-join-command"]).success();
+    show(&format!("operator$ gardenadm token create --print-join-command\n{NODE}# {}", abridged(&line)));
+    show(&node.sh(&format!("exec 2>&1\n{line}")));
+    show_kubectl(testbed, &["get", "nodes"]);
+}
+
+/// The line without the token's secret half, and with only the start of the CA.
+fn abridged(line: &str) -> String {
+    let mut previous = "";
+    let words = line.split(' ').map(|word| match std::mem::replace(&mut previous, word) {
+        "--bootstrap-token" | "--ca-certificate" => format!("{:.6}...", word.trim_matches('"')),
+        _ => word.to_owned(),
+    });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+fn run_pod(testbed: &Testbed) {
+    let script = "echo Hello from a Pod; exec /bin/busybox sleep 2147483647";
+    let container = json!({"name": POD, "image": BUSYBOX_IMAGE, "command": ["/bin/busybox", "sh", "-c", script]});
+    start_pod(testbed, POD, json!({"containers": [container]}));
+    // Logs need the kubelet's serving certificate, which comes in its own time.
+    let log = wait_for("the Pod's log", DEADLINE, || match testbed.kubectl(&["logs", POD]) {
+        output if output.succeeded() && !output.stdout.is_empty() => Ok(output.stdout),
+        output => Err(output),
+    });
+    show(&format!("operator$ kubectl logs {POD}\n{log}"));
+}
+
+fn start_pod(testbed: &Testbed, name: &str, mut spec: Value) {
+    spec["nodeName"] = json!(NODE);
+    let metadata = json!({"name": name, "namespace": "default"});
+    testbed.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
+    let pods = Api::<Pod>::namespaced(testbed.client(), "default");
+    wait_for(&format!("Pod {name} to run"), DEADLINE, || {
+        let status = testbed.block_on(pods.get(name)).must("read a Pod").status.unwrap_or_default();
+        if status.phase.as_deref() == Some("Running") { Ok(()) } else { Err(json!(status)) }
+    });
+}
+
+/// The config's services that are active, each with the id of its start. Those that timers run are inactive.
+fn invocations(node: &VmNode, osc: &Value) -> Vec<(String, String)> {
+    let units = [&osc["spec"]["units"], &osc["status"]["extensionUnits"]].into_iter().filter_map(Value::as_array);
+    let services = units.flatten().filter_map(|unit| unit["name"].as_str()).filter(|name| name.ends_with(".service"));
+    let command = ["systemctl", "show", "--property=Id,ActiveState,InvocationID"].into_iter().chain(services);
+    let shown = node.run(&command.collect::<Vec<_>>()).success();
+    let active = shown.split("\n\n").filter_map(|unit| {
+        let value = |key: &str| unit.lines().find_map(|line| line.strip_prefix(key)).map(str::to_owned);
+        value("Id=").zip(value("InvocationID=")).filter(|_| value("ActiveState=").as_deref() == Some("active"))
+    });
+    active.collect()
+}
+
+fn show_kubectl(testbed: &Testbed, arguments: &[&str]) {
+    show(&format!("operator$ kubectl {}\n{}", arguments.join(" "), testbed.kubectl(arguments).success()));
+}
+
+fn show(text: &str) {
+    text.lines().for_each(|line| println!("   {line}"));
+}
