@@ -126,7 +126,7 @@ fn an_owed_restart_outlives_the_config_that_caused_it() {
     let spec =
         |a, b| json!({"files": [file("/a", a), file("/b", b)], "units": [{"name": "a.service", "filePaths": ["/a"]}]});
     let owed = Owed { writes: Default::default(), ..plan(spec("1", "1"), spec("2", "1")) };
-    let ledger = Ledger { state: desired(spec("2", "1")), owed, ..Ledger::default() };
+    let ledger = Ledger { generation: 1, state: desired(spec("2", "1")), owed, ..Ledger::default() };
     let next = plan_on(&ledger, &disk_of(&ledger.state), spec("2", "2")).unwrap();
     assert_eq!(commands(&next), [("a.service", Verb::Restart)]);
 }
