@@ -11,7 +11,7 @@ use systemd::Systemd;
 use tokio::sync::watch;
 
 use crate::{
-    apply::store::Store,
+    apply::{go_agent, plan::Repairs, store::Store},
     cluster::{Api, NodeView, SecretView, credentials, events::Recorder},
     config::Config,
 };
@@ -39,7 +39,24 @@ pub struct Context {
     pub events: Recorder,
     /// Phases, and what we wait for.
     pub progress: Progress,
+    /// The apply engine.
+    pub engine: Engine,
     pub(crate) config_sender: watch::Sender<Arc<Config>>,
+}
+
+/// How other controllers keep out of the apply engine's way, and give it work.
+#[derive(Clone)]
+pub struct Engine {
+    /// Whether a pass is under way. It is true until the first has ended.
+    pub busy: watch::Sender<bool>,
+    /// What the next pass is to put right. A change starts one.
+    pub repairs: watch::Sender<Repairs>,
+}
+
+impl Default for Engine {
+    fn default() -> Self {
+        Self { busy: watch::Sender::new(true), repairs: watch::Sender::default() }
+    }
 }
 
 impl Context {
@@ -60,7 +77,7 @@ impl Context {
 }
 
 pub(crate) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
-    let ledger = Store::of(root)?.ledger()?;
+    let ledger = Store::of(root)?.ledger()?.filter(|_| !go_agent::has_been_here(root));
     let named = ledger.as_ref().and_then(|ledger| ledger.state.agent_config(dir));
     let (file, mut config) = Config::load(root, dir, named)?;
     if let Some(path) = std::env::var_os("KUBECONFIG").filter(|path| !path.is_empty()) {

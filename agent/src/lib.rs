@@ -11,4 +11,6 @@ pub mod controllers;
 pub mod daemon;
 pub mod fields;
 pub mod osc;
+pub mod policy;
+pub mod probe;
 pub mod yaml;

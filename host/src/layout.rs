@@ -18,6 +18,8 @@ pub const AGENT_KUBECONFIG: &str = "/var/lib/gardener-node-agent/credentials/kub
 pub const LAST_APPLIED: &str = "/var/lib/gardener-node-agent/last-applied-osc.yaml";
 /// The Go agent's list of the work that is left.
 pub const GO_PLAN: &str = "/var/lib/gardener-node-agent/last-computed-osc-changes.yaml";
+/// Our own settings.
+pub const POLICY: &str = "/etc/gardener-node-agent/policy.yaml";
 /// Registry logins, in the form of Docker's `config.json`.
 pub const REGISTRY_LOGINS: &str = "/etc/gardener-node-agent/registry-logins.json";
 /// What running programs say of themselves; empty after a reboot.

@@ -32,6 +32,11 @@ impl UnitName {
         Self("gardener-node-init.service".into())
     }
 
+    /// The guard of a self-update.
+    pub fn guard() -> Self {
+        Self("gardener-node-agent-guard.service".into())
+    }
+
     /// `kubelet.service`.
     pub fn kubelet() -> Self {
         Self("kubelet.service".into())

@@ -10,6 +10,13 @@ pub fn environment(key: &str, value: &str) -> String {
     format!("Environment={}", quoted(&format!("{key}={value}")))
 }
 
+/// A line of an `EnvironmentFile=`, with its line end.
+pub fn environment_file_line(key: &str, value: &str) -> String {
+    let escaped: String =
+        value.chars().flat_map(|c| "\"\\`$".contains(c).then_some('\\').into_iter().chain([c])).collect();
+    format!("{key}=\"{escaped}\"\n")
+}
+
 fn word(text: &str) -> String {
     let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.,:=@+".contains(c));
     if plain { text.to_owned() } else { quoted(text) }
@@ -38,6 +45,7 @@ mod tests {
             command_line(&["/bin/x", "--a=b:1", "", ";", "$HOME %n", "it's \"\\\nUser=x"]),
             r#"/bin/x --a=b:1 "" ";" "$$HOME %%n" "it's \"\\\x0aUser=x""#
         );
+        assert_eq!(environment_file_line("A", "$\"b"), "A=\"\\$\\\"b\"\n");
         assert_eq!(environment("A", "$b 5%\n"), r#"Environment="A=$b 5%%\x0a""#);
     }
 }

@@ -16,6 +16,11 @@ pub fn init(program: &str, args: &[&str]) -> String {
     running(include_str!("../units/gardener-node-init.service"), &[&[program], args].concat()) + "\n"
 }
 
+/// The unit that runs `command` for the time of a self-update.
+pub fn guard(command: &[&str]) -> String {
+    running(include_str!("../units/gardener-node-agent-guard.service"), command) + "\n"
+}
+
 fn running(unit: &str, command: &[&str]) -> String {
     let start = format!("ExecStart={}", text::command_line(command));
     unit.lines().map(|line| if line.starts_with("ExecStart=") { &start } else { line }).collect::<Vec<_>>().join("\n")

@@ -3,13 +3,15 @@
 use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result};
-use host::{NodePath, durable, root::if_present};
+use host::{NodePath, durable, layout, root::if_present};
 
 use super::{
     Pass,
+    history::Kind,
     ledger::{FORMAT_VERSION, Ledger, Owed},
     resolve::Resolved,
     stage,
+    trial::{Rejected, Trial},
 };
 
 impl Pass<'_> {
@@ -19,6 +21,8 @@ impl Pass<'_> {
         *owed != self.ledger.owed
             || self.is_first_start()
             || (&desired.checksum, desired.document) != (&state.checksum, state.document)
+            || self.ledger.rejected.as_ref().is_some_and(|rejected| rejected.checksum != desired.checksum)
+            || desired.document.is_some_and(|document| !self.store.holds(document))
     }
 
     /// A baked image has its files, but its config counts as applied only once its units have started.
@@ -27,44 +31,72 @@ impl Pass<'_> {
     }
 
     /// Stages the plan's files and records it in the ledger. If this fails, the machine is as it was.
-    pub fn commit(&mut self, resolved: &Resolved, owed: Owed) -> Result<()> {
-        let committed = self.stage(resolved, &owed).and_then(|note| {
-            let mut next = Ledger {
-                version: FORMAT_VERSION,
-                generation: self.ledger.generation + 1,
-                state: resolved.desired.clone(),
-                owed,
-                unfinished: true,
-                offline: self.machine.systemd.is_none(),
-                applied: self.ledger.applied.clone().filter(|_| !self.is_first_start()),
-                ..self.ledger.clone()
-            };
+    pub async fn commit(&mut self, resolved: &Resolved, owed: Owed) -> Result<()> {
+        let trial = self.trial_for(resolved, &owed).await?;
+        self.commit_on_trial(resolved, owed, trial).await
+    }
+
+    pub(super) async fn commit_on_trial(
+        &mut self,
+        resolved: &Resolved,
+        owed: Owed,
+        trial: Option<Trial>,
+    ) -> Result<()> {
+        let is_retry = |rejected: &Rejected| trial.is_some() && rejected.checksum == resolved.desired.checksum;
+        let next = Ledger {
+            state: resolved.desired.clone(),
+            owed,
+            applied: self.ledger.applied.clone().filter(|_| !self.is_first_start()),
+            rejected: self.ledger.rejected.clone().filter(is_retry),
+            trial,
+            ..self.ledger.clone()
+        };
+        self.commit_as(Kind::Config, resolved, next).await
+    }
+
+    /// Stages the writes that `next` owes, with their bytes from `resolved`, and makes it the ledger.
+    pub(super) async fn commit_as(&mut self, kind: Kind, resolved: &Resolved, mut next: Ledger) -> Result<()> {
+        (next.version, next.generation) = (FORMAT_VERSION, self.ledger.generation + 1);
+        (next.unfinished, next.offline) = (true, self.machine.systemd.is_none());
+        next.open_generation(kind);
+        let committed = async {
+            let note = self.stage(resolved, &next.owed)?;
             next.directories.extend(note.directories.iter().cloned());
             next.fresh_directories.extend(note.directories);
-            self.store.save(&next)?;
-            Ok(next)
-        });
-        match committed {
-            Ok(next) => {
-                self.ledger = next;
-                self.memory.pulled.clear();
-                tracing::info!(checksum = self.ledger.state.checksum, generation = self.ledger.generation, "Committed");
-                self.sweep_staging()
+            if kind == Kind::Config {
+                self.try_new_binary(&next).await?;
+                self.arm_guard(&next).await?;
             }
-            Err(error) => {
-                // A save can fail after its rename, so the disk decides which staged files are still owed.
-                self.ledger = self.store.ledger()?.unwrap_or_else(|| self.ledger.clone());
-                let _ = self.sweep_staging();
-                Err(error)
-            }
+            self.store.save(&next)
+        };
+        if let Err(error) = committed.await {
+            // A save can fail after its rename, so the disk decides which staged files are still owed.
+            self.ledger = self.store.ledger()?.unwrap_or_default();
+            self.imported_document = None;
+            let _ = self.sweep_staging();
+            return Err(error);
         }
+        self.ledger = next;
+        self.memory.pulled.clear();
+        tracing::info!(checksum = self.ledger.state.checksum, generation = self.ledger.generation, ?kind, "Committed");
+        let restored =
+            || self.ledger.state.document.and_then(|it| self.store.read(it)).filter(|_| kind == Kind::Rollback);
+        self.reclaim_state_files(self.imported_document.clone().or_else(restored))?;
+        self.imported_document = None;
+        self.store.prune(&self.ledger.stored_digests())?;
+        self.sweep_staging()
     }
 
     /// Renames the staged files into place. A file that is no longer staged has been renamed already.
     pub fn place(&mut self) -> Result<()> {
         let owed = &self.ledger.owed;
         let mut changed = BTreeSet::new();
-        for path in owed.writes.keys() {
+        // The agent goes last. It may be the Go agent, which could not finish this.
+        let (agent, others): (Vec<_>, Vec<_>) = owed.writes.keys().partition(|it| it.as_str() == layout::AGENT_BINARY);
+        for path in others.into_iter().chain(agent) {
+            if path.as_str() == layout::AGENT_BINARY {
+                durable::sync_all(&std::mem::take(&mut changed))?;
+            }
             let target = self.root().entry(path)?;
             if let Some(staged) = stage::find_staged(self.root(), path, self.ledger.generation)? {
                 if !owed.in_the_way.is_empty() {

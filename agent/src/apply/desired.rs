@@ -9,6 +9,7 @@ use host::{Digest, NodePath, layout};
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
 
+use super::static_pods::StaticPods;
 use crate::{
     config,
     osc::{Containerd, InPlace, Registry},
@@ -32,6 +33,8 @@ pub struct Desired {
     pub containerd: Option<Containerd>,
     /// What an in-place update aims at.
     pub in_place: Option<InPlace>,
+    /// The static Pods that have to run before the Node gets the checksum.
+    pub static_pods: StaticPods,
 }
 
 /// One file.
@@ -51,7 +54,7 @@ pub struct FileSpec {
 pub enum Origin {
     /// The document itself.
     Inline,
-    /// A Secret.
+    /// A Secret, or a credential of a config that was rolled back.
     Secret,
     /// An image.
     Image(ImageFile),

@@ -13,6 +13,7 @@ use jiff::Timestamp;
 
 use super::{
     Pass, disk,
+    history::Outcome,
     ledger::{Applied, Owed},
     plan, stage,
 };
@@ -21,6 +22,9 @@ use crate::{containerd, osc::Registry};
 impl Pass<'_> {
     /// Does what is owed after the units have started. Returns why it has to be called again, one line per mirror.
     pub async fn finish(&mut self) -> Result<Vec<String>> {
+        if !self.ledger.unfinished && self.ledger.owed.is_empty() {
+            return Ok(Vec::new());
+        }
         let before = self.ledger.owed.clone();
         let waits = self.probe_mirrors().await?;
         if waits.is_empty() {
@@ -52,18 +56,20 @@ impl Pass<'_> {
         {
             self.root().write(layout::LAST_APPLIED, document, 0o600)?;
         }
+        self.root().remove(layout::GO_PLAN)?;
         let mut used: BTreeSet<&str> = state.files.keys().flat_map(NodePath::parents).collect();
         used.extend(state.containerd.iter().flat_map(|_| containerd::DIRECTORIES));
         stage::remove_if_empty(
             self.root(),
             self.ledger.fresh_directories.iter().filter(|dir| !used.contains(dir.as_str())),
         )?;
-        self.store.prune(&state.stored_digests().collect())?;
+        self.store.prune(&self.ledger.stored_digests())?;
 
         let root = self.root();
         self.ledger.directories.retain(|dir| root.entry(dir).is_ok_and(|real| real.is_dir()));
         self.ledger.fresh_directories.clear();
         self.ledger.unfinished = false;
+        self.ledger.close_generation(Outcome::Applied);
         let checksum = self.ledger.state.checksum.clone();
         if self.ledger.applied.as_ref().is_none_or(|applied| applied.checksum != checksum) {
             self.ledger.applied = Some(Applied { checksum: checksum.clone(), since: Timestamp::now() });

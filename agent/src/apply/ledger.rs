@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use host::NodePath;
+use host::{Digest, NodePath};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
 
-use super::desired::Desired;
+use super::{
+    desired::Desired,
+    history::Generation,
+    trial::{Rejected, Trial},
+};
 
 /// The version of the ledger's format. Fields may be added under the same version.
 pub const FORMAT_VERSION: u32 = 1;
@@ -34,6 +38,12 @@ pub struct Ledger {
     pub directories: BTreeSet<NodePath>,
     /// Those made since the last finished apply. They go if the config that finishes has no use for them.
     pub fresh_directories: BTreeSet<NodePath>,
+    /// The way back, while the last commit may yet be taken back.
+    pub trial: Option<Trial>,
+    /// The config that was last rolled back, until another comes.
+    pub rejected: Option<Rejected>,
+    /// The last commits, oldest first.
+    pub history: Vec<Generation>,
 }
 
 /// A config that was applied in full.
@@ -55,7 +65,7 @@ pub struct Owed {
     pub writes: BTreeMap<NodePath, Write>,
     /// Units that left the config: disabled and stopped while their files are still there.
     pub retired: BTreeSet<UnitName>,
-    /// Unit files and drop-ins that go before the reload.
+    /// Files that go before the reload: unit files, drop-ins, and all that a rollback removes.
     pub unit_removals: BTreeSet<NodePath>,
     /// Units to enable or disable.
     pub links: BTreeMap<UnitName, Link>,
@@ -118,6 +128,13 @@ pub enum Verb {
     TryRestart,
     /// Stop it.
     Stop,
+}
+
+impl Ledger {
+    /// The contents that the store has to keep.
+    pub(super) fn stored_digests(&self) -> BTreeSet<Digest> {
+        self.state.stored_digests().chain(self.trial.iter().flat_map(Trial::stored_digests)).collect()
+    }
 }
 
 impl Verb {

@@ -2,22 +2,29 @@
 //!
 //! ```text
 //! Osc -> resolve -> Desired --+
-//!            ledger + disk ---+-> Plan -> stage -> commit -> place -> activate -> finish
+//!            ledger + disk ---+-> Plan -> stage -> commit -> place -> activate -> judge -> finish
 //! ```
 //!
 //! Up to the commit a failure has changed nothing. From the commit on, the ledger lists what is owed, and any process
 //! can carry on from it with no network. The engine blocks on the disk, so the daemon gives it a thread of its own.
 
 mod activate;
+mod carry_out;
 mod commit;
 pub mod desired;
 pub mod disk;
 mod finish;
+pub mod go_agent;
+pub mod guard;
+pub mod history;
 pub mod ledger;
 pub mod plan;
+mod repair;
 pub mod resolve;
 mod stage;
+pub mod static_pods;
 pub mod store;
+pub mod trial;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -25,7 +32,10 @@ use anyhow::Result;
 use host::Root;
 use systemd::{Job, Systemd, UnitName};
 
-pub use self::activate::{Activation, JobReport};
+pub use self::{
+    activate::{Activation, JobReport},
+    carry_out::{Observer, Remainder},
+};
 use self::{
     ledger::Ledger,
     resolve::Pulled,
@@ -56,6 +66,8 @@ pub struct Pass<'a> {
     memory: &'a mut Memory,
     store: Store,
     ledger: Ledger,
+    /// What `last-applied-osc.yaml` said, if the ledger was rebuilt from it and is not saved yet.
+    imported_document: Option<Vec<u8>>,
     _lock: Lock,
 }
 
@@ -65,7 +77,7 @@ impl<'a> Pass<'a> {
         let store = Store::of(&machine.root)?;
         let lock = store.lock().await?;
         let ledger = store.ledger()?.unwrap_or_default();
-        let pass = Self { machine, memory, store, ledger, _lock: lock };
+        let pass = Self { machine, memory, store, ledger, imported_document: None, _lock: lock };
         pass.sweep_staging()?;
         Ok(pass)
     }

@@ -42,8 +42,13 @@ impl Pass<'_> {
         }
         for (path, spec) in resolved.desired.files.iter().filter(|(path, _)| owed.writes.contains_key(*path)) {
             let staged = staging_place(self.root(), path, note.generation)?;
-            self.stage_file(&staged, spec, resolved).with_context(|| format!("cannot write {path}"))?;
-            unsynced.extend([durable::parent(&staged).to_owned(), staged]);
+            let written = match resolved.links.get(path) {
+                Some(target) => std::os::unix::fs::symlink(target, &staged),
+                None => self.stage_file(&staged, spec, resolved),
+            };
+            written.with_context(|| format!("cannot write {path}"))?;
+            unsynced.insert(durable::parent(&staged).to_owned());
+            unsynced.extend(Some(staged).filter(|staged| !staged.is_symlink()));
         }
         for digest in resolved.desired.stored_digests() {
             if let Some(bytes) = resolved.contents.get(&digest).filter(|_| !self.store.holds(digest)) {
@@ -85,6 +90,9 @@ impl Pass<'_> {
             Some(bytes) => durable::create(staged)?.write_all(bytes)?,
             None => {
                 let blob = self.store.blob(spec.digest);
+                if !self.store.holds(spec.digest) {
+                    return Err(io::Error::other("the agent's copy of it is lost or damaged"));
+                }
                 // A link spares a large file its second copy, but would share its mode with an earlier user.
                 if fs::metadata(&blob)?.nlink() > 1 || fs::hard_link(&blob, staged).is_err() {
                     io::copy(&mut File::open(&blob)?, &mut durable::create(staged)?)?;

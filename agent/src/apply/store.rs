@@ -61,6 +61,11 @@ impl Store {
         }
     }
 
+    /// Whether an apply is under way at this moment.
+    pub fn is_locked(&self) -> bool {
+        File::open(&self.dir).is_ok_and(|dir| dir.try_lock_shared().is_err())
+    }
+
     /// The ledger, or `None` if there is none that we can read.
     pub fn ledger(&self) -> Result<Option<Ledger>> {
         let path = self.ledger_file();

@@ -43,16 +43,15 @@ pub async fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode>
     }
     let mut memory = Memory::default();
     let mut pass = Pass::begin(&machine, &mut memory).await?;
-    let resolved = pass.resolve(&request).await?;
-    let owed = plan::make(&machine, &resolved.desired, pass.ledger(), &Repairs::default())?;
+    let repairs = if pass.needs_import() { pass.import(&request, None).await? } else { Repairs::default() };
+    let resolved = pass.resolve(&request, &repairs).await?;
+    let owed = plan::make(&machine, &resolved.desired, pass.ledger(), &repairs)?;
     let changes = Changes::new(&machine, &resolved, pass.ledger(), &owed, Detail::Names);
     if pass.is_news(&resolved, &owed) {
-        pass.commit(&resolved, owed)?;
+        pass.commit(&resolved, owed).await?;
     }
-    pass.place()?;
-    let activation = pass.activate().await?;
-    pass.finish().await?;
+    let left = pass.carry_out(&()).await?;
     output::report(arguments.output, &changes.done())?;
-    ensure!(activation.failures.is_empty(), "{}", activation.failures.join("; "));
+    ensure!(left.failures.is_empty(), "{}", left.failures.join("; "));
     Ok(ExitCode::SUCCESS)
 }

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use host::{Root, logging};
 
-use crate::{bootstrap, daemon};
+use crate::{apply::guard, bootstrap, daemon};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,6 +47,9 @@ enum Command {
     Plan(plan::Arguments),
     /// Apply a config to a directory
     Apply(apply::Arguments),
+    /// Watch over a self-update; the agent starts this by itself
+    #[command(hide = true)]
+    Guard,
 }
 
 /// Runs the program with these arguments, the first of which is its name.
@@ -89,6 +92,7 @@ impl Cli {
         match &self.command {
             None => daemon::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
             Some(Command::Bootstrap) => bootstrap::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
+            Some(Command::Guard) => guard::run(Root::live(), config_dir).await.map(|()| ExitCode::SUCCESS),
             Some(Command::Validate(arguments)) => validate::run(arguments),
             Some(Command::Plan(arguments)) => plan::run(arguments, config_dir).await,
             Some(Command::Apply(arguments)) => apply::run(arguments, config_dir).await,

@@ -27,6 +27,8 @@ pub mod label {
     pub const SECRET_NAME: &str = "worker.gardener.cloud/gardener-node-agent-secret-name";
     /// On a Node or a config's Secret: the worker pool.
     pub const POOL: &str = "worker.gardener.cloud/pool";
+    /// On a static Pod that has to run before its config counts as applied: `true`.
+    pub const STATIC_POD: &str = "static-pod";
     /// On a Secret: what it is for.
     pub const ROLE: &str = "gardener.cloud/role";
     /// The value of [`ROLE`] on a config's Secret.
@@ -43,6 +45,8 @@ pub mod annotation {
     pub const APPLIED_CHECKSUM: &str = "checksum/cloud-config-data";
     /// On a Node: how long it waits before it applies a changed config.
     pub const RECONCILIATION_DELAY: &str = "node-agent.gardener.cloud/reconciliation-delay";
+    /// On a static Pod: the mark of its manifest's version.
+    pub const CONFIG_MIRROR: &str = "gardener.cloud/config.mirror";
     /// On a Node: units to restart once.
     pub const RESTART_SERVICES: &str = "worker.gardener.cloud/restart-systemd-services";
 }

@@ -88,6 +88,7 @@ async fn serve(root: Root, config_dir: PathBuf, systemd: Systemd, events: &mut O
             api,
             systemd,
             progress: progress.clone(),
+            engine: context::Engine::default(),
             config_sender: config.clone(),
         };
         hand_token_to_kubelet(&root, &first, &progress).await;

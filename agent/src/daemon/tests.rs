@@ -26,6 +26,7 @@ fn context(fake: &Fake, inputs: &Inputs) -> Context {
         node: inputs.node.subscribe(),
         secret: inputs.secret.subscribe(),
         progress: fake.progress.clone(),
+        engine: Default::default(),
         config_sender: config,
     }
 }

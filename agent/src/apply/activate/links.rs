@@ -28,8 +28,7 @@ impl Pass<'_> {
         }
         let removals = self.ledger.owed.unit_removals.clone();
         self.remove_files(&removals)?;
-        let drop_in_dirs =
-            removals.iter().filter_map(|path| path.parents().next()).filter(|dir| *dir != layout::UNIT_DIR);
+        let drop_in_dirs = removals.iter().filter_map(|path| path.parents().next()).filter(|dir| is_drop_in_dir(dir));
         stage::remove_if_empty(self.root(), &drop_in_dirs.map(str::parse).collect::<Result<BTreeSet<NodePath>, _>>()?)?;
         self.ledger.owed.unit_removals.clear();
         self.ledger.owed.retired = stuck;
@@ -87,4 +86,8 @@ impl Pass<'_> {
         let link_dirs = entries.filter(|dir| dir.extension().is_some_and(|it| it == "wants" || it == "requires"));
         durable::sync_all(&link_dirs.chain([unit_dir.clone()]).collect())
     }
+}
+
+fn is_drop_in_dir(dir: &str) -> bool {
+    dir.strip_prefix(layout::UNIT_DIR).is_some_and(|name| name.starts_with('/') && name.ends_with(".d"))
 }

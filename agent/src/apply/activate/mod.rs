@@ -35,7 +35,9 @@ impl Pass<'_> {
                     self.ledger.owed.reload = false;
                 }
                 activation.own_restart = self.ledger.owed.own_restart.take();
-                if activation.own_restart.is_none() {
+                if activation.own_restart.is_some() {
+                    self.write_go_plan()?;
+                } else {
                     self.follow_slow_jobs(systemd, &mut activation).await;
                     self.run_commands(systemd, &mut activation).await;
                 }

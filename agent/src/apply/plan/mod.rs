@@ -23,7 +23,7 @@ use super::{
 };
 
 /// What is to be put right although the ledger calls it done.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Repairs {
     /// Files to compare with the disk.
     pub files: BTreeSet<NodePath>,

@@ -7,7 +7,10 @@ use host::{Digest, NodePath, layout};
 
 use super::{Request, Resolved};
 use crate::{
-    apply::desired::{Desired, FileSpec, ImageFile, Origin, UnitSpec},
+    apply::{
+        desired::{Desired, FileSpec, ImageFile, Origin, UnitSpec},
+        static_pods,
+    },
     containerd,
     osc::{Content, File, Unit},
 };
@@ -26,6 +29,8 @@ impl Resolved {
         resolved.desired.in_place.clone_from(&osc.in_place);
         for file in osc.files_for(&request.host_name) {
             resolved.add_file(file, request, known);
+            let pod = resolved.bytes_of(file.path.as_str()).and_then(|it| static_pods::gated(&file.path, it).ok()?);
+            resolved.desired.static_pods.extend(pod);
         }
         for registry in osc.containerd.iter().flat_map(|containerd| &containerd.registries) {
             let path = format!("{}/{}/hosts.toml", layout::REGISTRY_HOSTS_DIR, registry.upstream).parse()?;

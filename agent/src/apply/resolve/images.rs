@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
-use host::{Digest, NodePath};
+use host::{Digest, NodePath, Root};
 use image::{Puller, Settings, Wanted};
 
 use super::Resolved;
 use crate::apply::{
     Pass,
     desired::{Desired, FileSpec, ImageFile, Origin},
+    disk::{self, Found},
+    plan::Repairs,
     store::Store,
 };
 
@@ -37,8 +39,8 @@ impl Resolved {
     }
 
     /// The config's own mirrors, CA files and logins count already, or a node behind a mirror could never start.
-    fn pull_settings(&self, known: &Desired) -> Settings {
-        let mut settings = Settings::default();
+    fn pull_settings(&self, root: &Root, known: &Desired) -> Settings {
+        let mut settings = Settings { logins: self.policy(root).login_files, ..Settings::default() };
         for (path, _) in known.files.iter().filter(|(path, _)| !self.desired.files.contains_key(*path)) {
             settings.overlay.insert(path.clone(), None);
         }
@@ -54,13 +56,20 @@ impl Resolved {
 }
 
 impl Pass<'_> {
-    pub(super) async fn pull_image_files(&mut self, resolved: &mut Resolved) -> Result<()> {
+    pub(super) async fn pull_image_files(&mut self, resolved: &mut Resolved, repairs: &Repairs) -> Result<()> {
         let is_settled = |path: &NodePath, spec: &FileSpec| {
-            self.ledger.state.files.get(path) == Some(spec) && !self.ledger.owed.writes.contains_key(path)
+            self.ledger.state.files.get(path) == Some(spec)
+                && !self.ledger.owed.writes.contains_key(path)
+                && (!repairs.files.contains(path) || self.is_on_disk(path, spec))
         };
         let files = resolved.desired.files.iter();
         let needed = files.filter(|(path, spec)| !is_settled(path, spec)).map(|(path, _)| path.clone()).collect();
         self.pull_missing(resolved, &needed).await
+    }
+
+    fn is_on_disk(&self, path: &NodePath, spec: &FileSpec) -> bool {
+        disk::look(self.root(), path)
+            .is_ok_and(|found| found == Found::File { digest: Some(spec.digest), mode: spec.mode })
     }
 
     /// Sees to it that the store holds those of `needed` that come from images.
@@ -81,7 +90,7 @@ impl Pass<'_> {
         if missing.is_empty() {
             return Ok(());
         }
-        let puller = Puller::new(self.root(), resolved.pull_settings(&self.ledger.state));
+        let puller = Puller::new(self.root(), resolved.pull_settings(self.root(), &self.ledger.state));
         self.pull(&puller, missing.values().collect()).await?;
         for (path, source) in &missing {
             if let Some((spec, digest)) = resolved.desired.files.get_mut(path).zip(self.memory.pulled.get(source)) {

@@ -5,18 +5,23 @@ mod document;
 mod images;
 mod own_files;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Result, ensure};
-use host::{Digest, NodePath};
+use host::{Digest, NodePath, Root, layout};
 
 pub use self::{containerd::path_for_containerd, images::Pulled, own_files::problems_for_the_agent};
 use super::{
     Machine, Pass,
     desired::{Desired, FileSpec, Origin},
     ledger::Ledger,
+    plan::Repairs,
 };
-use crate::{osc::Osc, yaml::Problems};
+use crate::{config::Config, osc::Osc, policy::Policy, yaml::Problems};
 
 /// The data of the Secrets that a config points at, by name and key.
 pub type Secrets = BTreeMap<(String, String), Arc<[u8]>>;
@@ -40,6 +45,8 @@ pub struct Resolved {
     pub desired: Desired,
     /// The bytes, by digest.
     pub contents: BTreeMap<Digest, Arc<[u8]>>,
+    /// Paths that become symbolic links again, in a rollback.
+    pub links: BTreeMap<NodePath, PathBuf>,
     /// What could not be resolved and is left as it is, one line each.
     pub unresolved: Vec<String>,
 }
@@ -66,6 +73,17 @@ impl Resolved {
         digest
     }
 
+    /// The agent's own configuration, if the config delivers one.
+    pub fn agent_config(&self, config_dir: &Path) -> Option<Config> {
+        Config::decode(self.bytes_of(self.desired.agent_config(config_dir)?.as_str())?).ok()
+    }
+
+    /// The policy under which the config is applied: the one that it delivers, else the machine's.
+    pub fn policy(&self, root: &Root) -> Policy {
+        let delivered = self.bytes_of(layout::POLICY).and_then(|bytes| Policy::decode(bytes).ok());
+        delivered.unwrap_or_else(|| Policy::load_or_default(root))
+    }
+
     /// The bytes that a path is to have, unless they come from an image.
     pub fn bytes_of(&self, path: &str) -> Option<&Arc<[u8]>> {
         self.contents.get(&self.desired.files.get(path)?.digest)
@@ -73,10 +91,10 @@ impl Resolved {
 }
 
 impl Pass<'_> {
-    /// Resolves a config, pulling those of its image files that are new or changed.
-    pub async fn resolve(&mut self, request: &Request) -> Result<Resolved> {
+    /// Resolves a config, pulling those of its image files that are new, changed or to be repaired.
+    pub async fn resolve(&mut self, request: &Request, repairs: &Repairs) -> Result<Resolved> {
         let mut resolved = Resolved::preview(request, self.machine, &self.ledger).await?;
-        self.pull_image_files(&mut resolved).await?;
+        self.pull_image_files(&mut resolved, repairs).await?;
         Ok(resolved)
     }
 }

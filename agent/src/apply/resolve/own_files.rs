@@ -8,11 +8,12 @@ use x509_parser::pem::Pem;
 
 use super::Secrets;
 use crate::{
-    apply::store::STATE_DIR,
+    apply::{static_pods, store::STATE_DIR},
     config::{self, Config},
     containerd,
     osc::{Content, File, Osc},
-    yaml::Problem,
+    policy::Policy,
+    yaml::{Problem, Problems},
 };
 
 /// What the agent writes for itself.
@@ -49,18 +50,25 @@ fn reserved_by(path: &NodePath) -> Option<&'static str> {
 fn content_faults(osc: &Osc, file: &File, secrets: &Secrets, config_dir: &Path) -> Vec<String> {
     let is_config = config::is_config_file(&file.path, config_dir);
     let settings = osc.containerd.as_ref().filter(|_| file.path.as_str() == layout::CONTAINERD_CONFIG);
-    if !is_config && settings.is_none() && file.path.as_str() != layout::CLUSTER_CA {
-        return Vec::new();
-    }
+    let is_policy = file.path.as_str() == layout::POLICY;
+    let is_ours = is_config || is_policy || settings.is_some() || file.path.as_str() == layout::CLUSTER_CA;
     let bytes = match &file.content {
         Content::Inline(bytes) => Some(bytes),
         Content::Secret { name, key } => secrets.get(&(name.clone(), key.clone())),
-        Content::Image { .. } => return vec!["the agent has to read it beforehand: use inline or secretRef".into()],
-        Content::None => None,
+        Content::Image { .. } if is_ours => {
+            return vec!["the agent has to read it beforehand: use inline or secretRef".into()];
+        }
+        Content::Image { .. } | Content::None => None,
     };
     let Some(bytes) = bytes else { return Vec::new() };
-    if is_config {
-        Config::decode(bytes).err().into_iter().flat_map(|it| it.0).map(|problem| problem.to_string()).collect()
+    let lines =
+        |problems: Option<Problems>| problems.into_iter().flat_map(|it| it.0).map(|it| it.to_string()).collect();
+    if !is_ours {
+        lines(static_pods::gated(&file.path, bytes).err().map(Problems::from))
+    } else if is_config {
+        lines(Config::decode(bytes).err())
+    } else if is_policy {
+        lines(Policy::decode(bytes).err())
     } else if let Some(settings) = settings {
         let patched = containerd::patch_config(&String::from_utf8_lossy(bytes), settings, None);
         patched.err().map(|error| format!("{error:#}")).into_iter().collect()
@@ -90,6 +98,8 @@ mod tests {
             (inline(layout::AGENT_KUBECONFIG), "for itself"),
             (inline(layout::AGENT_BINARY), "set 0755"),
             (inline(&format!("{}/config-v1.yaml", layout::BASE_DIR)), "config-v1.yaml"),
+            (inline(layout::POLICY), "policy.yaml"),
+            (inline("/etc/kubernetes/manifests/a.yaml"), "a.yaml"),
             (toml, "config.toml"),
             (from(layout::CLUSTER_CA, json!({"secretRef": {"name": "s", "dataKey": "k"}})), "no certificate"),
             (from(layout::CLUSTER_CA, json!({"imageRef": {"image": "a.b/c", "filePathInImage": "/d"}})), "inline"),

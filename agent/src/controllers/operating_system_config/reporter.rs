@@ -7,7 +7,7 @@ use host::{layout, retry::Retry};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch::Receiver;
 
-use super::{CONTROLLER, Standing};
+use super::{CONTROLLER, Standing, Trouble, pod_gate};
 use crate::{
     cluster::{
         ApiError, Node, NodeView, Resource, credentials,
@@ -28,6 +28,15 @@ pub async fn run(mut context: Context, mut standing: Receiver<Standing>) -> Resu
         let node = context.node.borrow_and_update().present();
         let current = standing.borrow_and_update().clone();
         if let Some(node) = node {
+            tokio::select! {
+                biased;
+                () = await_static_pods(&context, &node, &current) => {}
+                changed = standing.changed() => {
+                    changed?;
+                    continue;
+                }
+            }
+            let node = context.node.borrow_and_update().present().unwrap_or(node);
             match report(&context, Node::clone(&node), &current).await {
                 Ok(written) => await_echo(context.node.clone(), &written).await,
                 Err(error) => {
@@ -45,6 +54,21 @@ pub async fn run(mut context: Context, mut standing: Receiver<Standing>) -> Resu
             changed = context.node.changed() => changed?,
         }
     }
+}
+
+/// Until they run, the Node is told all but the checksum.
+async fn await_static_pods(context: &Context, node: &Node, standing: &Standing) {
+    let checksum = standing.applied.as_deref().filter(|it| node.annotation(annotation::APPLIED_CHECKSUM) != Some(it));
+    let Some(checksum) = checksum.filter(|_| !standing.static_pods.is_empty()) else { return };
+    let closed = async |reason: String| {
+        context.progress.waiting(TOPIC, &reason);
+        let trouble = standing.trouble.clone().or_else(|| Some(Trouble::new("Waiting", checksum, reason)));
+        let node = context.node.borrow().present().map_or_else(|| node.clone(), |now| Node::clone(&now));
+        if let Err(error) = report(context, node, &Standing { applied: None, trouble, ..standing.clone() }).await {
+            tracing::warn!("Cannot report to the Node: {error:#}");
+        }
+    };
+    pod_gate::pass(context, node.name(), &standing.static_pods, closed).await;
 }
 
 /// Lets the watch catch up with our own write, which we would otherwise take for missing and send again.

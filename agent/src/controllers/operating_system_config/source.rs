@@ -21,6 +21,8 @@ use crate::{
 #[derive(Clone, PartialEq)]
 pub struct Source {
     pub checksum: String,
+    /// Whether the pool's nodes apply it one at a time.
+    pub serial: bool,
     secret_name: String,
     document: Option<Bytes>,
     host_name: String,
@@ -30,14 +32,24 @@ impl Source {
     /// The config that the Secret holds now, if there is a Secret.
     pub fn current(context: &Context) -> Option<Self> {
         let secret = context.secret.borrow().present()?;
+        Some(Self::of(&secret, context.host_name.borrow().clone()))
+    }
+
+    pub fn of(secret: &Secret, host_name: String) -> Self {
         let document = secret.data.get(OSC_KEY).cloned();
         let checksum = secret.annotation(annotation::SECRET_CHECKSUM).filter(|it| !it.is_empty()).map(str::to_owned);
-        Some(Self {
+        Self {
+            serial: secret.annotation(annotation::SERIAL) == Some("true"),
             checksum: checksum.unwrap_or_else(|| Digest::of(document.as_deref().unwrap_or_default()).to_string()),
             secret_name: secret.name().to_owned(),
             document,
-            host_name: context.host_name.borrow().clone(),
-        })
+            host_name,
+        }
+    }
+
+    /// Whether `next` is the same Secret with another document.
+    pub fn is_changed_by(&self, next: &Self) -> bool {
+        self.secret_name == next.secret_name && self.document != next.document
     }
 
     /// Decodes the document. No retry mends a failure here.

@@ -1,0 +1,85 @@
+//! The last generations, for people. Nothing is decided by them.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use systemd::UnitName;
+
+use super::ledger::Ledger;
+
+const GENERATIONS: usize = 20;
+const LISTED_UNITS: usize = 20;
+
+/// One commit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Generation {
+    /// Its number.
+    pub generation: u64,
+    /// When it was committed.
+    pub at: Timestamp,
+    /// Why.
+    pub kind: Kind,
+    /// The config that it aimed at.
+    pub checksum: String,
+    /// How many files it wrote or removed.
+    pub files: usize,
+    /// The first of the units that it restarted or stopped.
+    pub units: Vec<UnitName>,
+    /// What became of it.
+    pub outcome: Outcome,
+}
+
+/// Why a generation was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Kind {
+    /// For a config.
+    Config,
+    /// To put drift right.
+    Repair,
+    /// To bring back what a bad config replaced.
+    Rollback,
+}
+
+/// What became of a generation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Outcome {
+    /// It is not finished.
+    Pending,
+    /// It was applied in full.
+    Applied,
+    /// The next one came before it was finished.
+    Overtaken,
+    /// It was taken back, for this reason.
+    RolledBack(String),
+}
+
+impl Ledger {
+    /// Enters the generation that has just been planned.
+    pub(super) fn open_generation(&mut self, kind: Kind) {
+        self.close_generation(Outcome::Overtaken);
+        let owed = &self.owed;
+        let own = owed.own_restart.as_ref().map(|_| UnitName::agent());
+        self.history.push(Generation {
+            generation: self.generation,
+            at: Timestamp::now(),
+            kind,
+            checksum: self.state.checksum.clone(),
+            files: owed.writes.len() + owed.removals.len() + owed.unit_removals.len() + owed.probes.len(),
+            units: own
+                .into_iter()
+                .chain(owed.commands.keys().chain(&owed.retired).cloned())
+                .take(LISTED_UNITS)
+                .collect(),
+            outcome: Outcome::Pending,
+        });
+        self.history.drain(..self.history.len().saturating_sub(GENERATIONS));
+    }
+
+    pub(super) fn close_generation(&mut self, outcome: Outcome) {
+        if let Some(last) = self.history.last_mut().filter(|last| last.outcome == Outcome::Pending) {
+            last.outcome = outcome;
+        }
+    }
+}

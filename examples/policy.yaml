@@ -1,0 +1,14 @@
+# /etc/gardener-node-agent/policy.yaml, with every default spelled out.
+version: 1
+drift:
+  action: report
+  ignore: []
+  sweepPeriod: 10m
+rollback:
+  enabled: true
+  deadline: 60s
+  healthyFor: 15s
+  criticalUnits: []
+  keep: []
+registries:
+  loginFiles: []
