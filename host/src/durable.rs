@@ -118,12 +118,17 @@ pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Debug builds can be told not to sync, to show that the power-cut test finds the damage.
+fn is_switched_off() -> bool {
+    cfg!(debug_assertions) && std::env::var_os("GARDENER_NODE_AGENT_NO_SYNC").is_some()
+}
+
 fn sync(file: &File) -> io::Result<()> {
-    file.sync_all()
+    if is_switched_off() { Ok(()) } else { file.sync_all() }
 }
 
 fn sync_file_system(file: &File) -> io::Result<()> {
-    Ok(nix::unistd::syncfs(file)?)
+    if is_switched_off() { Ok(()) } else { Ok(nix::unistd::syncfs(file)?) }
 }
 
 #[cfg(test)]

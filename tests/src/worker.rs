@@ -50,7 +50,7 @@ impl Testbed {
         osc
     }
 
-    /// Only the agent and the kubelet of [`Self::worker_osc`], with their files.
+    /// Only the agent and the kubelet of [`Self::worker_osc`], with their files. On a container, trials are short.
     pub fn minimal_osc(&self, kind: NodeKind) -> Osc {
         self.minimal_osc_with_agent(kind, &programs::ours("gardener-node-agent"))
     }
@@ -65,6 +65,10 @@ impl Testbed {
             |unit| ["gardener-node-agent.service", "kubelet.service"].contains(&unit),
         );
         osc.set_file(AGENT_CONFIG, self.agent_config());
+        if kind == NodeKind::Container {
+            // The stand-in kubelet needs no 15 s to prove itself.
+            osc.set_file(layout::POLICY, "rollback: {healthyFor: 2s}\n");
+        }
         osc
     }
 
