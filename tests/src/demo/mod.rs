@@ -9,7 +9,7 @@ use kube::Api;
 use serde_json::{Value, json};
 
 pub use self::access::Access;
-use crate::{BUSYBOX_IMAGE, Machine, Must, NodeKind, Testbed, VmNode, programs, wait_for};
+use crate::{BUSYBOX_IMAGE, Machine, Must, NodeKind, Osc, Testbed, VmNode, programs, wait_for};
 
 /// The VM's host name, and so the Node's name.
 pub const NODE: &str = "worker-1";
@@ -31,6 +31,8 @@ pub struct Demo {
     pub node: VmNode,
     /// The cluster.
     pub testbed: Testbed,
+    /// The changed config.
+    pub osc: Osc,
     /// The checksum of the changed config.
     pub checksum: String,
     /// The config's services that started anew with the change.
@@ -68,7 +70,7 @@ impl Demo {
             show(&format!("{NODE}# {command}\n{}", node.sh(&command)));
         }
         show_kubectl(&testbed, &["get", "nodes,pods"]);
-        Self { node, testbed, checksum, restarted, phases: phases.0 }
+        Self { node, testbed, osc, checksum, restarted, phases: phases.0 }
     }
 }
 

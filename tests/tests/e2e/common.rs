@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use testbed::{DEADLINE, Machine, wait_for};
+use testbed::{DEADLINE, Machine, Osc, wait_for};
 
 pub const AGENT: &str = "gardener-node-agent.service";
 pub const KUBELET: &str = "kubelet.service";
@@ -29,4 +29,12 @@ pub fn wait_for_log(node: &dyn Machine, unit: &str, words: &str) -> String {
     wait_for(&format!("{words:?} in the journal of {unit}"), DEADLINE, || {
         node.journal(unit).lines().find(|line| line.contains(words)).map(str::to_owned)
     })
+}
+
+/// `osc` with a flag that no kubelet knows.
+pub fn with_broken_kubelet(osc: &Osc) -> Osc {
+    let mut osc = osc.clone();
+    let unit = &mut osc.unit(KUBELET)["content"];
+    *unit = unit.as_str().unwrap().replace("--v=2", "--v=2 --no-such-flag").into();
+    osc
 }

@@ -5,6 +5,8 @@
 mod apply;
 mod common;
 mod join;
+mod pacing;
+mod rollback;
 mod testbed;
 mod token;
 mod vm;

@@ -1,6 +1,9 @@
 //! The main job on a VM with the real kubelet, by the steps of `make demo`.
 
-use std::net::TcpListener;
+use std::{
+    net::TcpListener,
+    time::{Duration, Instant},
+};
 
 use host::layout;
 use testbed::{
@@ -8,11 +11,13 @@ use testbed::{
     demo::{CHANGED_FILE, CHANGED_UNIT, Demo, NEW_CONTENTS, NODE, POD},
     is_ready,
     programs::{self, KUBERNETES_VERSION},
-    run,
+    run, wait_for,
 };
 
+use crate::common::{APPLIED, KUBELET, with_broken_kubelet};
+
 #[test]
-fn a_bare_vm_joins_runs_a_pod_and_takes_a_change() {
+fn a_bare_vm_joins_runs_a_pod_takes_a_change_and_rolls_a_bad_one_back() {
     let demo = Demo::run();
     let Demo { testbed, node, .. } = &demo;
 
@@ -36,4 +41,30 @@ fn a_bare_vm_joins_runs_a_pod_and_takes_a_change() {
     kubectl.env("KUBECONFIG", &access.kubeconfig).args(&access.shell);
     let shell = run(kubectl.args(["-c", "hostname; systemctl is-active gardener-node-agent"]));
     assert_eq!(shell.success(), format!("{NODE}\nactive"));
+
+    a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(&demo);
+}
+
+fn a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(demo: &Demo) {
+    const SLOW: Duration = Duration::from_secs(300);
+    let Demo { testbed, node, osc, .. } = demo;
+    let sleepers = || node.sh("pgrep -f '^/bin/busybox sleep'");
+    let (pod_before, start) = (sleepers(), Instant::now());
+
+    testbed.put_osc(&with_broken_kubelet(osc));
+    let why = testbed.wait_for_condition(NODE, APPLIED, "RolledBack");
+    println!("rolled back after {:?}", start.elapsed());
+
+    assert!(why.contains("kubelet.service did not run healthy for 15s within 1m"), "{why}");
+    assert_eq!(applied_checksum(&testbed.node(NODE).unwrap()), Some(demo.checksum.as_str()));
+    wait_for("the kubelet to serve", SLOW, || testbed.kubectl(&["logs", POD]).succeeded());
+    assert_eq!(sleepers(), pod_before);
+
+    let mut corrected = osc.clone();
+    // An emulated kubelet on a loaded machine may need more than the default.
+    corrected.set_file(layout::POLICY, "rollback: {deadline: 4m}");
+    corrected.set_drop_in(KUBELET, "10-corrected.conf", "[Service]\nEnvironment=CORRECTED=yes\n");
+    testbed.wait_for_checksum(NODE, &testbed.put_osc(&corrected), SLOW);
+    testbed.wait_for_ready(NODE, SLOW);
+    assert_eq!(sleepers(), pod_before);
 }
