@@ -77,11 +77,11 @@ impl Pass<'_> {
     pub(in crate::apply) async fn roll_back(&mut self, reason: &str) -> Result<()> {
         let Some(mut trial) = self.ledger.trial.clone() else { return Ok(()) };
         tracing::warn!(checksum = self.ledger.state.checksum, "Rolling back: {reason}");
-        self.keep_credentials(&mut trial)?;
+        let renewed = self.keep_credentials(&mut trial)?;
         let (resolved, repairs) = self.before_images(&trial);
         let mut owed = plan::make(self.machine, &resolved.desired, &self.ledger, &repairs)?;
         remove_what_was_added(&trial, &mut owed);
-        self.restore_units(&trial, &mut owed).await?;
+        self.restore_units(&trial, &renewed, &mut owed).await?;
 
         let mut next = Ledger {
             rejected: Some(Rejected::after(self.ledger.rejected.as_ref(), &self.ledger.state.checksum, reason)),
@@ -95,7 +95,9 @@ impl Pass<'_> {
     }
 
     /// Makes the new credentials part of the state to go back to. No document has them, so the store takes them.
-    fn keep_credentials(&self, trial: &mut Trial) -> Result<()> {
+    /// Returns those that have changed.
+    fn keep_credentials(&self, trial: &mut Trial) -> Result<BTreeSet<NodePath>> {
+        let mut renewed = BTreeSet::new();
         for path in &trial.credentials {
             let Some(spec) = self.ledger.state.files.get(path).filter(|_| trial.files.contains_key(path)) else {
                 trial.files.remove(path);
@@ -106,9 +108,10 @@ impl Pass<'_> {
                 let origin = if spec.origin == Origin::Inline { Origin::Secret } else { spec.origin.clone() };
                 trial.previous.files.insert(path.clone(), FileSpec { origin, ..spec.clone() });
                 trial.files.remove(path);
+                renewed.insert(path.clone());
             }
         }
-        Ok(())
+        Ok(renewed)
     }
 
     /// The previous state with what really stood on disk laid over it, foreign files too.
@@ -139,7 +142,7 @@ impl Pass<'_> {
         (resolved, Repairs { files: trial.files.keys().cloned().collect(), links: BTreeSet::new() })
     }
 
-    async fn restore_units(&self, trial: &Trial, owed: &mut Owed) -> Result<()> {
+    async fn restore_units(&self, trial: &Trial, renewed: &BTreeSet<NodePath>, owed: &mut Owed) -> Result<()> {
         let command = |verb| Command { verb, cause: "the config is rolled back".to_owned() };
         for (unit, before) in trial.units.iter().filter(|(unit, _)| **unit != systemd::UnitName::agent()) {
             let was_ours = trial.previous.units.contains_key(unit);
@@ -148,9 +151,10 @@ impl Pass<'_> {
                 owed.reload = true;
             }
             let is_retired = owed.retired.contains(unit);
+            let has_news = trial.previous.units.get(unit).is_some_and(|spec| !spec.file_paths.is_disjoint(renewed));
             match &before.invocation {
                 // The bad config never got as far as this unit.
-                Some(_) if !is_retired && before.invocation == self.invocation(unit).await? => {
+                Some(_) if !is_retired && !has_news && before.invocation == self.invocation(unit).await? => {
                     owed.commands.remove(unit)
                 }
                 Some(_) => owed.commands.insert(unit.clone(), command(Verb::Restart)),
