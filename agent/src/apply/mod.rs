@@ -13,6 +13,7 @@ mod carry_out;
 mod commit;
 pub mod desired;
 pub mod disk;
+pub mod drift;
 mod finish;
 pub mod go_agent;
 pub mod guard;
