@@ -107,7 +107,8 @@ fn the_old_agent_stays_or_returns_until_a_new_one_works() {
     assert_eq!((checksum(&testbed), restarted(&node, &kubelet)), (old_checksum, vec![KUBELET.to_owned()]));
 
     // The guard has to outlast a reboot, and wait while the API server is away.
-    testbed.put_osc(update("crash").set_file("/etc/app/file", "again"));
+    let mut crashing = update("crash");
+    testbed.put_osc(crashing.set_file("/etc/app/file", "again"));
     wait_for("the bad agent", DEADLINE, || node.sh("head -c2 /opt/bin/gardener-node-agent") == "#!");
     testbed.stop_api_server();
     node.reboot();
@@ -116,13 +117,13 @@ fn the_old_agent_stays_or_returns_until_a_new_one_works() {
     });
     assert_eq!(node.unit_property(GUARD, "ActiveState"), "active");
     testbed.start_api_server();
+    rolled_back(&testbed, &crashing);
     wait_for("the old tree", DEADLINE, || tree(&node) == before);
 
     let newer = [std::fs::read(programs::ours("gardener-node-agent")).unwrap(), b"newer".to_vec()].concat();
     push("newer", Image::default().file("/agent", newer));
     let (agent, kubelet) = (starts(&node, &[AGENT]), starts(&node, &[KUBELET, CONTAINERD]));
-    testbed
-        .roll_out(&node, update("newer").set_file("/var/lib/kubelet/ca.crt", testbed.authority().certificate() + "\n"));
+    testbed.roll_out(&node, &update("newer"));
     assert_eq!((restarted(&node, &agent), restarted(&node, &kubelet)), (vec![AGENT.to_owned()], vec![]));
     assert_eq!(node.sh(&format!("tail -c5 /proc/{}/exe", node.main_pid(AGENT))), "newer");
     assert_eq!(node.sh("find /opt/bin /etc/systemd /var/lib/gardener-node-agent -name '*guard*' -o -name '.*'"), "");
