@@ -1,4 +1,4 @@
-//! `validate`, `plan` and `apply --root`, run as a user runs them.
+//! The commands that work on files and directories, run as a user runs them.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 use std::{
@@ -197,4 +197,76 @@ fn the_plan_shows_diffs_and_causes_but_no_secret() {
     assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["units"][0]["cause"], "/open changed");
     assert!(!plan.contains("hush") && !json.contains("hush"));
     assert!(scratch.with("plan", &spec("new"), &["--show-secrets"]).output.contains("+hush-new"));
+}
+
+impl Scratch {
+    fn report(&self, command: &str) -> (i32, Value) {
+        let run = self.run(&[command, "--root", "root", "-o", "json"]);
+        (run.code, serde_json::from_str(&run.output).unwrap_or(Value::String(run.output)))
+    }
+}
+
+#[test]
+fn status_reads_under_the_lock_changes_nothing_and_shows_no_contents() {
+    let scratch = Scratch::new();
+    assert_eq!(scratch.report("status").0, 1);
+    fs::create_dir(scratch.path("")).unwrap();
+    let (code, empty) = scratch.report("status");
+    assert_eq!((code, &empty["problems"]), (2, &json!(["no config has been applied yet"])));
+
+    scratch.apply(&json!({"files": [file("/etc/hostname", 0o644, "Worker-1\n"), file("/etc/key", 0o600, "hunter2")]}));
+    let lock = fs::File::open(scratch.path("var/lib/gardener-node-agent/state")).unwrap();
+    lock.lock().unwrap();
+    let stamps = scratch.stamps();
+    let (code, status) = scratch.report("status");
+    assert_eq!((code, &status["nodeLabel"]), (0, &json!("kubernetes.io/hostname=worker-1")), "{status}");
+    assert_eq!(status["applied"]["checksum"], scratch.report("history").1["generations"][0]["checksum"]);
+    assert_eq!(scratch.stamps(), stamps);
+
+    fs::write(scratch.path("etc/key"), "hunter3").unwrap();
+    let run = scratch.run(&["status", "--root", "root"]);
+    assert!(run.code == 2 && run.output.contains("/etc/key") && !run.output.contains("hunter"), "{}", run.output);
+}
+
+#[test]
+fn status_names_each_damaged_part() {
+    let scratch = Scratch::new();
+    let mut expired = rcgen::CertificateParams::default();
+    expired.not_after = rcgen::date_time_ymd(2001, 1, 1);
+    let expired = expired.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap().pem();
+    scratch.apply(&json!({"files": [file("/var/lib/kubelet/pki/kubelet-client-current.pem", 0o600, &expired)]}));
+    for (path, text) in [
+        ("var/lib/gardener-node-agent/state/ledger.json", "{"),
+        ("var/lib/gardener-node-agent/credentials/kubeconfig", "token: [hunter2"),
+        ("etc/gardener-node-agent/policy.yaml", "version: 2"),
+        ("run/gardener-node-agent/gardener-node-init.json", r#"{"waiting": {"image": "no such image"}}"#),
+    ] {
+        fs::create_dir_all(scratch.path(path).parent().unwrap()).unwrap();
+        fs::write(scratch.path(path), text).unwrap();
+    }
+    let Run { code, output } = scratch.run(&["status", "--root", "root"]);
+    for words in ["ledger is damaged", "kubeconfig is unusable", "policy.yaml", "no such image", "expired at 2001"] {
+        assert!(code == 2 && output.contains(words) && !output.contains("hunter"), "{words}: {output}");
+    }
+    assert_eq!(scratch.report("history").0, 1);
+}
+
+#[test]
+fn history_keeps_the_last_twenty_generations() {
+    let scratch = Scratch::new();
+    (0..22).for_each(|round| scratch.apply(&json!({"files": [file("/round", 0o644, &round.to_string())]})));
+    let (_, history) = scratch.report("history");
+    let numbers: Vec<_> =
+        history["generations"].as_array().unwrap().iter().map(|it| it["generation"].clone()).collect();
+    assert_eq!(numbers, Vec::from_iter(3..=22));
+    assert_eq!(scratch.run(&["history", "--root", "root"]).output.matches("applied").count(), 20);
+}
+
+#[test]
+fn apply_needs_exactly_one_target() {
+    let scratch = Scratch::new();
+    for (flags, words) in [(&[][..], "required"), (&["--live", "--root", "root"], "cannot be used with")] {
+        let run = scratch.run(&[&["apply", "--file", "no-such-file"], flags].concat());
+        assert!(run.code == 1 && run.output.contains(words), "{}", run.output);
+    }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File, Permissions, TryLockError},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -26,6 +26,10 @@ pub struct Store {
 
 /// Held for the time of a pass. The kernel lets go of it when the process dies.
 pub struct Lock(#[expect(dead_code, reason = "closing it releases the lock")] File);
+
+/// Differs after each write of the ledger.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp([i64; 3]);
 
 impl Store {
     /// The store of a machine. Nothing is created yet.
@@ -78,6 +82,12 @@ impl Store {
         };
         tracing::warn!(file = %path.display(), "The ledger is unusable and will be rebuilt: {problem}");
         Ok(None)
+    }
+
+    /// The ledger's stamp, if there is a ledger.
+    pub fn stamp(&self) -> Option<Stamp> {
+        let file = fs::metadata(self.ledger_file()).ok()?;
+        Some(Stamp([file.ino().cast_signed(), file.mtime(), file.mtime_nsec()]))
     }
 
     pub(super) fn save(&self, ledger: &Ledger) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What the offline commands share: reading the config, and choosing the machine.
+//! What the commands share: reading the config and the ledger, and choosing the machine.
 
 use std::{
     fs::File,
@@ -13,13 +13,17 @@ use super::output;
 use crate::{
     apply::{
         Machine,
+        ledger::Ledger,
         resolve::{self, Request, Secrets},
+        store::Store,
     },
     osc::Osc,
 };
 
 /// Twice a document's limit: the decoder names that limit, and an endless file is not read to its end.
 const READ_LIMIT: u64 = 32 << 20;
+
+pub const UNUSABLE_LEDGER: &str = "the ledger is damaged, or of another version: restart the agent, which rebuilds it";
 
 /// The bytes of a file, or of standard input for `-`.
 pub fn read(file: &Path) -> Result<Vec<u8>> {
@@ -37,9 +41,9 @@ pub fn name(file: &Path) -> String {
 }
 
 /// Decodes the config for `machine`, and prints its warnings.
-pub fn request(file: &Path, host_name: Option<&str>, machine: &Machine) -> Result<Request> {
+pub fn request(file: &Path, bytes: &[u8], host_name: Option<&str>, machine: &Machine) -> Result<Request> {
     let name = name(file);
-    let (mut osc, checksum) = Osc::decode_file(&read(file)?).map_err(|problems| {
+    let (mut osc, checksum) = Osc::decode_file(bytes).map_err(|problems| {
         let lines: String = problems.0.iter().map(|problem| format!("\n{name}: {problem}")).collect();
         anyhow!("{name} is not valid, and nothing was changed{lines}")
     })?;
@@ -47,13 +51,34 @@ pub fn request(file: &Path, host_name: Option<&str>, machine: &Machine) -> Resul
     osc.inject_containerd_drop_in(&resolve::path_for_containerd(&machine.root));
     let host_name = match host_name {
         Some(name) => name.to_lowercase(),
-        None if machine.root.is_live() => host::startup::host_name()?,
-        None => machine.root.read_text("/etc/hostname")?.unwrap_or_default().trim().to_lowercase(),
+        None => self::host_name(&machine.root)?,
     };
     if host_name.is_empty() && osc.files.iter().any(|file| file.host_name.is_some()) {
         output::note("warning: files with a hostName are left out: pass --host-name");
     }
     Ok(Request { osc, checksum, host_name, secrets: Secrets::new() })
+}
+
+/// The machine's lower-cased host name; empty for a directory that has none.
+pub fn host_name(root: &Root) -> Result<String> {
+    match root.is_live() {
+        true => host::startup::host_name(),
+        false => Ok(root.read_text("/etc/hostname")?.unwrap_or_default().trim().to_lowercase()),
+    }
+}
+
+/// The ledger, read without the lock.
+pub fn ledger(root: &Root) -> Result<Option<Ledger>> {
+    Store::of(root).and_then(|store| store.ledger()).map_err(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::PermissionDenied) => anyhow!("{error:#}: run this as root"),
+        _ => error,
+    })
+}
+
+/// A directory that is only read, as a machine.
+pub fn existing_directory(dir: &Path, config_dir: PathBuf) -> Result<Machine> {
+    ensure!(dir.exists(), "--root {} does not exist", dir.display());
+    directory(dir, config_dir)
 }
 
 /// A directory as a machine. It need not exist yet.

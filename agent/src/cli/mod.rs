@@ -2,10 +2,13 @@
 
 mod apply;
 pub mod diff;
+mod history;
 mod input;
+mod live;
 pub mod output;
 mod plan;
 mod secrecy;
+mod status;
 mod validate;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
@@ -20,7 +23,8 @@ const EXAMPLES: &str = "\
 Examples:
   gardener-node-agent validate osc.yaml
   gardener-node-agent plan --file osc.yaml --root /tmp/node
-  gardener-node-agent apply --file osc.yaml --root /tmp/node";
+  gardener-node-agent apply --file osc.yaml --root /tmp/node
+  gardener-node-agent status";
 
 /// Keeps a Kubernetes node as its OperatingSystemConfig says. Without a command, it runs as the daemon.
 #[derive(Debug, Parser)]
@@ -45,8 +49,12 @@ enum Command {
     Validate(validate::Arguments),
     /// Show what applying a config would change, and why each unit would restart
     Plan(plan::Arguments),
-    /// Apply a config to a directory
+    /// Apply a config to a directory, or to this machine
     Apply(apply::Arguments),
+    /// Show what is applied, what is pending and what needs attention; exits with 2 if anything does
+    Status(status::Arguments),
+    /// List the last applies, repairs and rollbacks
+    History(history::Arguments),
     /// Watch over a self-update; the agent starts this by itself
     #[command(hide = true)]
     Guard,
@@ -58,7 +66,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
-            // Not clap's 2, which `plan --exit-code` gives a meaning.
+            // Not clap's 2, which `status` and `plan --exit-code` give a meaning.
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
@@ -96,6 +104,8 @@ impl Cli {
             Some(Command::Validate(arguments)) => validate::run(arguments),
             Some(Command::Plan(arguments)) => plan::run(arguments, config_dir).await,
             Some(Command::Apply(arguments)) => apply::run(arguments, config_dir).await,
+            Some(Command::Status(arguments)) => status::run(arguments, config_dir).await,
+            Some(Command::History(arguments)) => history::run(arguments, config_dir),
         }
     }
 }

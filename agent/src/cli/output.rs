@@ -45,6 +45,11 @@ pub fn note(line: impl Display) {
     let _ = writeln!(anstream::stderr(), "{line}");
 }
 
+/// Enough of a checksum to tell configs apart.
+pub fn short(checksum: &str) -> String {
+    host::logging::one_line(checksum).chars().take(12).collect()
+}
+
 /// `1 file`, `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -13,7 +13,6 @@ use super::{
 use crate::apply::{
     plan::{self, Repairs},
     resolve::Resolved,
-    store::Store,
 };
 
 const WOULD_CHANGE: u8 = 2;
@@ -43,8 +42,9 @@ pub struct Arguments {
 pub async fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode> {
     let mut machine = input::directory(&arguments.root, config_dir)?;
     machine.systemd = machine.root.is_live().then(Systemd::system);
-    let request = input::request(&arguments.file, arguments.host_name.as_deref(), &machine)?;
-    let ledger = Store::of(&machine.root)?.ledger()?.unwrap_or_default();
+    let bytes = input::read(&arguments.file)?;
+    let request = input::request(&arguments.file, &bytes, arguments.host_name.as_deref(), &machine)?;
+    let ledger = input::ledger(&machine.root)?.unwrap_or_default();
     let resolved = Resolved::preview(&request, &machine, &ledger).await?;
     let owed = plan::make(&machine, &resolved.desired, &ledger, &Repairs::default())?;
     let detail = if arguments.show_secrets { Detail::Everything } else { Detail::Masked };

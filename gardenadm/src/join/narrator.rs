@@ -74,7 +74,7 @@ impl Narrator {
     /// Why the join has not finished. The programs know best, so they come first.
     pub fn last_reason(&self) -> String {
         let story = self.story.borrow();
-        let own = story.own_reason.as_ref().map(|own| &own.text);
+        let own = story.own_reason.as_ref().map(|own| &own.text).filter(|own| !story.reasons.contains(own));
         let reasons: Vec<_> = story.reasons.iter().chain(own).map(String::as_str).collect();
         if reasons.is_empty() { "see `journalctl -u gardener-node-init`".to_owned() } else { reasons.join("; ") }
     }
@@ -93,11 +93,16 @@ impl Story {
 
         let reasons: Vec<_> = reports.iter().flat_map(|report| report.waiting.values().cloned()).collect();
         let mut untold: Vec<_> = reasons.iter().filter(|reason| !self.reasons.contains(reason)).collect();
-        if let Some(own) = self.own_reason.as_mut().filter(|own| !own.told && own.since.elapsed() >= WORTH_TELLING)
-            && reasons.is_empty()
-        {
-            own.told = true;
-            untold.push(&own.text);
+        if let Some(own) = &mut self.own_reason {
+            untold.retain(|reason| !own.told || **reason != own.text);
+            own.told |= reasons.contains(&own.text);
+            if !fresh.is_empty() || !reasons.is_empty() {
+                // What the programs do may end our wait before we look again.
+                own.since = Instant::now();
+            } else if !own.told && own.since.elapsed() >= WORTH_TELLING {
+                own.told = true;
+                untold.push(&own.text);
+            }
         }
         lines.extend(untold.iter().map(|reason| format!("{:20}waiting: {}", "", one_line(reason))));
         self.reasons = reasons;
@@ -144,5 +149,19 @@ mod tests {
             ["   0.50s (+0.50s)   first", "   1.75s (+1.25s)   second", "                    waiting: pending"];
         assert_eq!(story.news(&later), expected);
         assert!(story.news(&later).is_empty());
+    }
+
+    #[test]
+    fn our_own_reason_neither_repeats_the_agents_nor_follows_the_phase_that_ends_it() {
+        let waiting = |text: &str| {
+            let own = OwnReason { text: text.into(), since: Instant::now() - WORTH_TELLING, told: false };
+            Story { own_reason: Some(own), ..Story::new(Timestamp::UNIX_EPOCH, &[]) }
+        };
+        let news = waiting("not applied yet").news(&[report(&[("config applied", 500)], None)]);
+        assert_eq!(news, ["   0.50s (+0.50s)   config applied"]);
+
+        let mut story = waiting("no Node");
+        assert_eq!(story.news(&[]).len(), 1);
+        assert!(story.news(&[report(&[], Some("no Node"))]).is_empty());
     }
 }

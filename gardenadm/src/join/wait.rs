@@ -84,7 +84,10 @@ async fn look(root: &Root, api: &mut Option<Api>, machine: &Machine, secret_name
     };
     let nodes = api.list(&machine.selector()).await.context("cannot list the Nodes")?;
     let node = match machine.own_node(&nodes) {
-        Ok(node) => node.with_context(|| format!("the kubelet has not registered {} yet", machine.host_name))?,
+        // In the agent's words, so that it is told once.
+        Ok(node) => node.with_context(|| {
+            format!("the kubelet has not registered a Node with label {}={} yet", label::HOST_NAME, machine.host_name)
+        })?,
         Err(refusal) => return Ok(Verdict::Refused(refusal)),
     };
     let name = node.label(label::SECRET_NAME).unwrap_or(secret_name);

@@ -7,6 +7,7 @@ mod common;
 mod join;
 mod pacing;
 mod rollback;
+mod status;
 mod testbed;
 mod token;
 mod vm;

@@ -150,13 +150,23 @@ impl Intake {
         (ledger.state.checksum != rejected.checksum).then(|| Trouble::new("RolledBack", &rejected.checksum, message))
     }
 
+    /// Says so if `apply --live` has replaced the Secret's config.
+    pub fn overridden(&self, ledger: &Ledger, source: Option<&Source>) -> Option<Trouble> {
+        let source = source.filter(|it| self.settled.as_ref() == Some(it) && it.checksum != ledger.state.checksum)?;
+        let what = format!(
+            "`apply --live` has put config {} in its place: change the Secret, or restart the agent",
+            ledger.state.checksum
+        );
+        Some(Trouble::new("Overridden", &source.checksum, what))
+    }
+
     /// Whether this node needs the serial Lease, or has to keep it.
     pub fn claim(&self, ledger: &Ledger, source: Option<&Source>) -> Option<Claim> {
         let source = source.filter(|_| self.gate != Some(Gate::Node))?;
         let is_under_way = ledger.state.checksum == source.checksum && ledger.unfinished;
         let is_rejected = ledger.rejected.as_ref().is_some_and(|rejected| rejected.checksum == source.checksum);
-        // While a correction cannot be taken up here, the pool stays stopped.
-        let is_stuck = ledger.rejected.is_some() && self.refusal.is_none();
+        // While a correction cannot be taken up here, the pool stays stopped. A bad `apply --live` stops nobody.
+        let is_stuck = ledger.rejected.is_some() && self.settled.as_ref() != Some(source);
         let is_wanted = self.needs_turn || is_under_way || is_rejected || is_stuck;
         match &*self.context.node.borrow() {
             NodeView::Unknown => None,

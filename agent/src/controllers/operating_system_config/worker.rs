@@ -3,16 +3,21 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use host::retry::Retry;
+use host::{Root, retry::Retry};
 use systemd::UnitName;
 use tokio::{
     sync::watch::{Receiver, Sender},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 
 use super::{Standing, TOPIC, Trouble, intake::Intake, observer::Narrator, source::Source};
 use crate::{
-    apply::{Machine, Memory, Pass, go_agent, ledger::Ledger, plan::Repairs},
+    apply::{
+        Machine, Memory, Pass, go_agent,
+        ledger::Ledger,
+        plan::Repairs,
+        store::{Stamp, Store},
+    },
     cluster::names::label,
     context::Context,
 };
@@ -20,6 +25,8 @@ use crate::{
 const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 /// If systemd has not stopped us by then, we exit, and it starts us again.
 const RESTART_DEADLINE: Duration = Duration::from_secs(10);
+/// How soon we notice an `apply --live`, also one that was killed half way.
+const LEDGER_CHECK: Duration = Duration::from_secs(3);
 
 /// What follows a pass.
 #[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +47,8 @@ struct Worker {
     standing: Sender<Standing>,
     intake: Intake,
     repairs: Receiver<Repairs>,
+    /// The ledger as our last pass left it.
+    stamp: Option<Stamp>,
 }
 
 pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Option<String>>) -> Result<()> {
@@ -47,15 +56,20 @@ pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Op
     let machine = Machine { root: context.root.clone(), config_dir: context.config_dir.clone(), systemd };
     let mut memory = Memory::default();
     let (intake, repairs) = (Intake::new(context.clone(), turn), context.engine.repairs.subscribe());
-    let mut worker = Worker { context, standing, intake, repairs };
+    let mut worker = Worker { context, standing, intake, repairs, stamp: None };
     let mut retry = Retry::new(Duration::from_millis(500), Duration::from_secs(120));
     let mut poll = Retry::new(Duration::from_millis(250), Duration::from_secs(5));
     loop {
         let source = Source::current(&worker.context);
         worker.context.engine.busy.send_replace(true);
         let next = match Pass::begin(&machine, &mut memory).await {
-            Ok(mut pass) => worker.pass(&machine, &mut pass, source.as_ref()).await,
+            Ok(mut pass) => {
+                let next = worker.pass(&machine, &mut pass, source.as_ref()).await;
+                worker.stamp = stamp(&machine.root);
+                next
+            }
             Err(error) => {
+                worker.stamp = stamp(&machine.root);
                 let checksum = source.as_ref().map_or("", |source| &source.checksum);
                 worker.publish(None, Some(Trouble::new("ApplyFailed", checksum, error)));
                 Next::Retry
@@ -92,7 +106,8 @@ impl Worker {
             (Next::Retry, Some(Trouble::new("ApplyFailed", &pass.ledger().state.checksum, error)))
         });
         let rolled_back = self.intake.note_rollback(pass.ledger(), source, trouble.as_ref());
-        self.publish(Some(pass.ledger()), intake_trouble.or(rolled_back).or(trouble));
+        let overridden = self.intake.overridden(pass.ledger(), source);
+        self.publish(Some(pass.ledger()), intake_trouble.or(rolled_back).or(trouble).or(overridden));
         self.claim(pass.ledger(), source);
         next.max(intake_next)
     }
@@ -164,6 +179,13 @@ impl Worker {
                 changed = self.context.host_name.changed() => changed?,
                 changed = self.repairs.changed() => return Ok(changed.map(|()| false)?),
                 opened = self.intake.gate_opens() => return opened.map(|()| false),
+                () = ledger_changes(&self.context.root, self.stamp) => {
+                    // The other process may have brought new settings or a new CA bundle.
+                    if let Err(error) = self.context.reload().await {
+                        tracing::warn!("Going on with the config and the credentials as they were: {error:#}");
+                    }
+                    return Ok(false);
+                }
                 () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => return Ok(false),
             }
         }
@@ -179,5 +201,16 @@ impl Worker {
             Err(error) => tracing::warn!("Exiting instead: {error:#}"),
         }
         Ok(())
+    }
+}
+
+fn stamp(root: &Root) -> Option<Stamp> {
+    Store::of(root).ok()?.stamp()
+}
+
+/// Returns once another process has written the ledger and let go of the lock.
+async fn ledger_changes(root: &Root, known: Option<Stamp>) {
+    while stamp(root) == known || Store::of(root).is_ok_and(|store| store.is_locked()) {
+        sleep(LEDGER_CHECK).await;
     }
 }
