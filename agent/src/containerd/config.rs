@@ -12,6 +12,8 @@ use crate::osc::{Containerd, Plugin, PluginOp};
 const CRI: &str = "io.containerd.grpc.v1.cri";
 const IMAGES: &str = "io.containerd.cri.v1.images";
 const RUNTIME: &str = "io.containerd.cri.v1.runtime";
+/// The CRI plugin's name in format version 1, where containerd 1 ignores a table under any other.
+const SHORT_CRI: &str = "cri";
 const RUNC_TYPE: &str = "io.containerd.runc.v2";
 const CNI_DIR: &str = "/opt/cni/bin";
 /// From here on, containerd wants `bin_dirs` in place of `bin_dir`.
@@ -38,13 +40,14 @@ fn patch(base: &str, wanted: &Containerd, daemon: Option<Version>) -> Result<Str
         Some(Some(other)) => bail!("version: format {other} is not supported: use 1 to 4, or update this agent"),
         Some(None) => bail!("version: not a whole number: write one from 1 to 4"),
     };
-    let (images, runtime) = if split { (IMAGES, RUNTIME) } else { (CRI, CRI) };
+    let cri = if uses_short_name(root) { SHORT_CRI } else { CRI };
+    let (images, runtime) = if split { (IMAGES, RUNTIME) } else { (cri, cri) };
 
     add_import(root);
     if split {
         set(root, &[IMAGES, "pinned_images"], "sandbox", json!(wanted.sandbox_image))?;
     } else {
-        set(root, &[CRI], "sandbox_image", json!(wanted.sandbox_image))?;
+        set(root, &[cri], "sandbox_image", json!(wanted.sandbox_image))?;
     }
     set(root, &[images, "registry"], "config_path", json!(REGISTRY_HOSTS_DIR))?;
 
@@ -65,6 +68,12 @@ fn patch(base: &str, wanted: &Containerd, daemon: Option<Version>) -> Result<Str
     complete_runc(root, runtime);
     toml::show_empty_tables(document.as_item_mut());
     Ok(document.to_string())
+}
+
+/// A file that the Go agent has edited has the long name too, and must not change when we take over.
+fn uses_short_name(root: &Table) -> bool {
+    let has = |name| root.get("plugins").and_then(|plugins| plugins.get(name)).is_some();
+    root.get("version").is_none_or(|version| version.as_integer() == Some(1)) && has(SHORT_CRI) && !has(CRI)
 }
 
 fn set(root: &mut Table, below_plugins: &[&str], key: &str, value: Json) -> Result<()> {
@@ -93,7 +102,9 @@ fn add_import(root: &mut Table) {
 fn edit_plugin(root: &mut Table, plugin: &Plugin, runtime: &str) -> Result<()> {
     let mut path: Vec<_> = ["plugins"].into_iter().chain(plugin.path.iter().map(String::as_str)).collect();
     // Extensions name runtimes as version 2 does, whatever the node has.
-    if let [_, name @ CRI, "containerd", "runtimes", ..] = path.as_mut_slice() {
+    if let [_, name @ CRI, rest @ ..] = path.as_mut_slice()
+        && (runtime == SHORT_CRI || rest.starts_with(&["containerd", "runtimes"]))
+    {
         *name = runtime;
     }
     let Some((key, parents)) = path.split_last() else { return Ok(()) };

@@ -45,10 +45,14 @@ fn each_format_gets_its_own_keys() {
         json!({}),
     )]);
     let with_dirs = SPLIT.replace(r#"bin_dir = "/opt/cni/bin""#, r#"bin_dirs = ["/opt/cni/bin"]"#);
+    let (short, both) = (UNSPLIT.replace("io.containerd.grpc.v1.cri", "cri"), format!("{UNSPLIT}[plugins.cri]"));
     let cni = |keys| format!("plugins.\"io.containerd.cri.v1.runtime\".cni = {{{keys}}}");
     for (version, base, daemon, expected) in [
         ("", String::new(), None, UNSPLIT),
         ("version = 1", "imports = 5".into(), None, UNSPLIT),
+        ("version = 1", "[plugins.cri]".into(), None, &short),
+        ("", "[plugins.cri]".into(), None, &short),
+        ("version = 1", both.clone(), None, &both),
         ("version = 2", String::new(), Some(Version(2, 2)), UNSPLIT),
         ("version = 3", cni("bin_dir = '/old'"), Some(Version(2, 1)), SPLIT),
         ("version = 3", cni("bin_dir = '/old'"), None, SPLIT),
