@@ -35,6 +35,8 @@ struct Standing {
     role: Option<&'static str>,
     /// Why the newest config is not applied, or a unit of it has failed since.
     trouble: Option<Trouble>,
+    /// The units whose jobs the apply has stopped waiting for.
+    pending: Vec<String>,
     /// What has to run before the Node gets a new checksum.
     static_pods: StaticPods,
     /// Whether this node needs the serial Lease.

@@ -88,7 +88,7 @@ async fn report(context: &Context, mut node: Node, standing: &Standing) -> Resul
     }
     let wanted = match (&standing.trouble, &standing.applied) {
         (Some(trouble), _) => Some((false, trouble.reason, trouble.message.chars().take(MESSAGE_CHARACTERS).collect())),
-        (None, Some(checksum)) => Some((true, "Applied", format!("config {checksum} is applied"))),
+        (None, Some(checksum)) => Some((true, "Applied", applied_message(checksum, &standing.pending))),
         (None, None) => None,
     };
     if let Some((status, reason, message)) = wanted
@@ -117,6 +117,11 @@ async fn report(context: &Context, mut node: Node, standing: &Standing) -> Resul
         context.progress.reached("config applied");
     }
     Ok(node)
+}
+
+fn applied_message(checksum: &str, pending: &[String]) -> String {
+    let jobs = if pending.is_empty() { String::new() } else { format!("; jobs still pending: {}", pending.join(", ")) };
+    format!("config {checksum} is applied{jobs}").chars().take(MESSAGE_CHARACTERS).collect()
 }
 
 fn missing_labels(context: &Context, node: &Node, standing: &Standing) -> Result<Map<String, Value>> {

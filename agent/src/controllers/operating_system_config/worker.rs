@@ -161,6 +161,7 @@ impl Worker {
         let mut standing = Standing { trouble, ..self.standing.borrow().clone() };
         if let Some(ledger) = ledger.filter(|ledger| ledger.state.document.is_some() && !ledger.offline) {
             standing.applied = ledger.applied.as_ref().map(|applied| applied.checksum.clone());
+            standing.pending = ledger.owed.slow.keys().map(UnitName::to_string).collect();
             standing.static_pods.clone_from(&ledger.state.static_pods);
             let runs_api_server = ledger.state.files.contains_key(API_SERVER_MANIFEST);
             standing.role = Some(if runs_api_server { label::ROLE_CONTROL_PLANE } else { label::ROLE_WORKER });
