@@ -103,6 +103,9 @@ fn a_bad_config_changes_nothing_and_the_node_says_why() {
         edit(osc.set_file("/etc/first", "1").set_file("/etc/last", "2"));
         osc.to_yaml()
     };
+    let validate = || node.run(&["/opt/bin/gardener-node-agent", "validate", "/run/osc.yaml"]);
+    let stamps = || node.sh("find /etc /opt -type f -printf '%p %i %C@\\n' | sort");
+    let (before, core) = (stamps(), starts(&node, &[AGENT, KUBELET, CONTAINERD]));
 
     for (document, words) in [
         ("spec: [".to_owned(), "line"),
@@ -118,11 +121,24 @@ fn a_bad_config_changes_nothing_and_the_node_says_why() {
         assert_eq!(applied_checksum(&testbed.node("worker-1").unwrap()), Some(checksum.as_str()));
 
         node.write("/run/osc.yaml", document.as_bytes(), 0o600);
-        let offline = node.run(&["/opt/bin/gardener-node-agent", "validate", "/run/osc.yaml"]);
+        let offline = validate();
         assert!(!offline.succeeded() && offline.to_string().contains(words), "{offline}");
     }
 
+    let remove_data = r#"[{"op": "remove", "path": "/data"}]"#;
+    let emptied = ["patch", "secret", "-n", "kube-system", OSC_SECRET, "--type=json", "-p", remove_data, "-o", "yaml"];
+    node.write("/run/osc.yaml", testbed.kubectl(&emptied).success().as_bytes(), 0o600);
+    wait_for("the refusal", DEADLINE, || {
+        testbed.wait_for_condition("worker-1", APPLIED, "InvalidConfig").contains("has no key osc.yaml")
+    });
+    let offline = validate();
+    assert!(!offline.succeeded() && offline.to_string().replace("/run/osc.yaml", "").contains("osc.yaml"), "{offline}");
+    assert_eq!((stamps(), restarted(&node, &core)), (before, vec![]));
+
     let unknown = with(&|osc| osc.0["spec"]["fromTheFuture"] = json!(true));
+    node.write("/run/osc.yaml", unknown.as_bytes(), 0o600);
+    let offline = validate();
+    assert!(offline.succeeded() && offline.to_string().contains("fromTheFuture"), "{offline}");
     let checksum = testbed.put_osc_secret(OSC_SECRET, POOL, unknown, &[]);
     testbed.wait_for_checksum("worker-1", &checksum, DEADLINE);
     assert!(node.exists("/etc/first") && node.journal(AGENT).contains("fromTheFuture"));

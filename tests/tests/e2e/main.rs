@@ -4,10 +4,13 @@
 
 mod apply;
 mod common;
+mod containerd;
 mod join;
 mod pacing;
+mod registry;
 mod rollback;
 mod status;
 mod testbed;
 mod token;
+mod units;
 mod vm;
