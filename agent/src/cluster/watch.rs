@@ -178,7 +178,10 @@ impl<T: Resource, V: From<Vec<Arc<T>>> + PartialEq> Watcher<'_, T, V> {
             self.version = None;
             pause += error.retry_after();
             if error != ApiError::Gone {
-                let reason = format_args!("cannot read the {} with {}: {error}", T::KIND.name, self.selector);
+                let may_be_missing = matches!(error, ApiError::Forbidden(_)) && T::KIND.name == Secret::KIND.name;
+                let hint =
+                    if may_be_missing { "; Gardener also forbids a Secret that does not exist: create it" } else { "" };
+                let reason = format_args!("cannot read the {} with {}: {error}{hint}", T::KIND.name, self.selector);
                 self.wait.progress.waiting(&self.wait.topic, reason);
             }
         }

@@ -47,9 +47,11 @@ fn status_names_a_missing_secret_and_works_while_all_else_is_down() {
     osc.set_file("/etc/app/password", "hunter2").set_unit("app.service", SLEEPER, &[]);
     let node = testbed.container_node("worker-1");
     testbed.start_agent(&node);
-    let missing = format!("the Secret kube-system/{OSC_SECRET} does not exist: create it");
-    wait_for_log(&node, AGENT, &missing);
-    let before = wait_for_problem(&node, &missing);
+    // With no Node, Gardener's authorizer answers for a missing Secret with a refusal.
+    let missing = "does not exist: create it";
+    assert!(wait_for_log(&node, AGENT, missing).contains(OSC_SECRET));
+    let before = wait_for_problem(&node, missing);
+    assert!(before["problems"].to_string().contains(OSC_SECRET), "{before}");
     assert_eq!((&before["applied"], &before["nodeLabel"]), (&Value::Null, &json!("kubernetes.io/hostname=worker-1")));
 
     let checksum = testbed.roll_out(&node, &osc);
@@ -66,14 +68,14 @@ fn status_names_a_missing_secret_and_works_while_all_else_is_down() {
 
     let units = starts(&node, &[KUBELET, CONTAINERD, "app.service"]);
     testbed.kubectl(&["delete", "secret", "--namespace", "kube-system", OSC_SECRET]).success();
-    assert_eq!(wait_for_problem(&node, &missing)["applied"], healthy["applied"]);
+    assert_eq!(wait_for_problem(&node, &format!("{OSC_SECRET} {missing}"))["applied"], healthy["applied"]);
     assert_eq!((node.read("/etc/app/password").unwrap(), restarted(&node, &units)), ("hunter2".into(), vec![]));
     assert_eq!(node.unit_property("app.service", "ActiveState"), "active");
     testbed.put_osc(&osc);
     wait_for_health(&node);
 
     testbed.stop_api_server();
-    wait_for_problem(&node, &testbed.address().to_string());
+    wait_for_problem(&node, "is unreachable");
     node.sh(&format!("systemctl stop {AGENT} app.service; echo hunter3 > /etc/app/password"));
     let stopped = wait_for_problem(&node, &format!("{AGENT} is inactive/dead"));
     assert!(stopped["problems"].to_string().contains("app.service is inactive/dead"), "{stopped}");
