@@ -5,7 +5,7 @@ use host::layout;
 
 use super::{
     Pass,
-    desired::Origin,
+    desired::{FileSpec, Origin},
     history::Kind,
     ledger::Ledger,
     plan::{self, Repairs},
@@ -17,11 +17,16 @@ impl Pass<'_> {
     /// Commits whatever it takes to put these files and units right.
     pub async fn repair(&mut self, repairs: &Repairs, host_name: &str) -> Result<()> {
         let mut resolved = self.stored_state(host_name)?;
-        self.pull_missing(&mut resolved, &repairs.files).await?;
+        let mut repairs = repairs.clone();
+        if let Err(error) = self.pull_missing(&mut resolved, &repairs.files).await {
+            tracing::warn!("Repairing only the files that need no registry: {error:#}");
+            let is_lost = |spec: &FileSpec| matches!(spec.origin, Origin::Image(_)) && !self.store.holds(spec.digest);
+            repairs.files.retain(|path| !resolved.desired.files.get(path).is_some_and(is_lost));
+        }
         if repairs.files.contains(layout::CONTAINERD_CONFIG) {
             self.patch_containerd_config_again(&mut resolved).await;
         }
-        let owed = plan::make(self.machine, &resolved.desired, &self.ledger, repairs)?;
+        let owed = plan::make(self.machine, &resolved.desired, &self.ledger, &repairs)?;
         if owed == self.ledger.owed {
             return Ok(());
         }

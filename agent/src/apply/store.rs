@@ -16,6 +16,8 @@ use super::ledger::{FORMAT_VERSION, Ledger};
 
 /// The store's place on a node.
 pub const STATE_DIR: &str = "/var/lib/gardener-node-agent/state";
+/// The ledger's place on a node.
+pub const LEDGER_FILE: &str = "/var/lib/gardener-node-agent/state/ledger.json";
 /// Long enough for another process to finish an ordinary apply.
 const LOCK_DEADLINE: Duration = Duration::from_secs(120);
 

@@ -57,6 +57,8 @@ pub mod condition {
     pub const READY: &str = "Ready";
     /// Whether the newest config is applied, or why not.
     pub const OSC_APPLIED: &str = "OperatingSystemConfigApplied";
+    /// Whether something else has changed what the config put on the node.
+    pub const OSC_DRIFT: &str = "OperatingSystemConfigDrift";
     /// Whether the config's units are as it wants them.
     pub const UNITS_READY: &str = "SystemdUnitsReady";
     /// The handshake of an in-place update.

@@ -3,6 +3,7 @@
 //! All share one task, so none may block for long. One that returns ends the process, which systemd starts again:
 //! `Ok` is a wanted restart.
 
+pub mod drift;
 pub mod heartbeat;
 pub mod operating_system_config;
 
@@ -13,7 +14,10 @@ use crate::context::Context;
 
 /// Runs all controllers until one returns.
 pub async fn run(context: Context) -> Result<()> {
-    let controllers =
-        [heartbeat::run(context.clone()).boxed_local(), operating_system_config::run(context.clone()).boxed_local()];
+    let controllers = [
+        heartbeat::run(context.clone()).boxed_local(),
+        drift::run(context.clone()).boxed_local(),
+        operating_system_config::run(context.clone()).boxed_local(),
+    ];
     select_all(controllers).await.0
 }

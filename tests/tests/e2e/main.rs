@@ -5,6 +5,7 @@
 mod apply;
 mod common;
 mod containerd;
+mod drift;
 mod join;
 mod pacing;
 mod registry;

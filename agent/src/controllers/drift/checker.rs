@@ -1,0 +1,188 @@
+//! One look at the disk, and what follows from it.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+use host::{Root, layout, retry::Retry};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
+
+use super::{
+    brake::{self, Brake},
+    reporter::{News, Report},
+    watches::{Touched, Watches},
+};
+use crate::{
+    apply::{
+        drift::{self, Finding, Scanner, Subject},
+        ledger::Ledger,
+        plan::Repairs,
+        store::{LEDGER_FILE, Store},
+    },
+    context::Context,
+    policy::Policy,
+};
+
+/// Nothing tells us when another process lets go of the store.
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
+const LONGEST_LOOK_AGAIN: Duration = Duration::from_secs(60);
+
+pub struct Checker {
+    pub watches: Watches,
+    root: Root,
+    config_dir: PathBuf,
+    scanner: Scanner,
+    policy: Policy,
+    brake: Brake,
+    findings: BTreeSet<Finding>,
+    /// The subjects whose repair we have asked for and not yet seen.
+    asked: BTreeSet<Subject>,
+    /// Whether a look came to nothing, so that the next one has to take in all.
+    is_behind: bool,
+    sweep_at: Instant,
+    again_at: Option<Instant>,
+    retry: Retry,
+    repairs: watch::Sender<Repairs>,
+    report: watch::Sender<Option<Report>>,
+    news: mpsc::Sender<News>,
+}
+
+impl Checker {
+    pub fn new(context: &Context, report: watch::Sender<Option<Report>>, news: mpsc::Sender<News>) -> Self {
+        let (root, config_dir) = (context.root.clone(), context.config_dir.clone());
+        Self {
+            watches: Watches::new(root.clone()),
+            scanner: Scanner::new(root.clone(), config_dir.clone()),
+            brake: Brake::load(&root),
+            root,
+            config_dir,
+            policy: Policy::default(),
+            findings: BTreeSet::new(),
+            asked: BTreeSet::new(),
+            is_behind: true,
+            sweep_at: Instant::now(),
+            again_at: None,
+            retry: Retry::new(LOOK_AGAIN, LONGEST_LOOK_AGAIN),
+            repairs: context.engine.repairs.clone(),
+            report,
+            news,
+        }
+    }
+
+    /// When to look at all, if nothing happens.
+    pub fn due(&self) -> Instant {
+        self.again_at.map_or(self.sweep_at, |again| again.min(self.sweep_at))
+    }
+
+    pub fn check(&mut self, mut touched: Touched) {
+        self.watches.drain(&mut touched);
+        if self.is_behind || touched.covers(LEDGER_FILE) || touched.covers(layout::POLICY) {
+            touched = Touched::All;
+            let earlier = std::mem::replace(&mut self.policy, Policy::load_or_default(&self.root));
+            if earlier.drift.ignore != self.policy.drift.ignore {
+                // A finding that is now ignored goes away unrepaired.
+                self.asked.clear();
+            }
+            let period = self.policy.drift.sweep_period;
+            self.sweep_at = Instant::now() + Retry::new(period.mul_f64(0.8), period).delay();
+        }
+        (self.is_behind, self.again_at) = (true, None);
+        match self.look(&touched) {
+            Ok(true) => self.retry.reset(),
+            Ok(false) => self.again_at = Some(Instant::now() + self.retry.delay()),
+            Err(error) => {
+                tracing::warn!("Cannot look for drift: {error:#}");
+                self.again_at = Some(Instant::now() + self.retry.delay());
+            }
+        }
+    }
+
+    /// Tells whether the watches will wake us when there is more to do.
+    fn look(&mut self, touched: &Touched) -> Result<bool> {
+        let store = Store::of(&self.root)?;
+        let ledger = store.ledger()?.unwrap_or_default();
+        let files = ledger.state.files.keys().map(|path| path.as_str());
+        self.watches.arm(files.chain([LEDGER_FILE, layout::POLICY]).map(Path::new));
+        let concerns_units = touched.concerns_units();
+        let is_touched = |subject: &Subject| match subject {
+            Subject::File(path) => touched.covers(path),
+            Subject::Unit(_) => concerns_units,
+        };
+        let found =
+            drift::can_be_judged(&self.root, &ledger).then(|| self.scanner.scan(&ledger, &self.policy, is_touched));
+        // What an apply has done meanwhile is no drift.
+        if store.is_locked() || store.ledger()?.unwrap_or_default() != ledger {
+            return Ok(false);
+        }
+        let Some(found) = found else { return Ok(true) };
+        let untouched = self.findings.iter().filter(|finding| !is_touched(&finding.subject)).cloned();
+        self.announce(untouched.chain(found).collect());
+        let braked = self.ask_for_repairs(&ledger);
+        let report = Some(Report::new(&self.findings, &braked));
+        self.report.send_if_modified(|old| std::mem::replace(old, report.clone()) != report);
+        self.is_behind = false;
+        Ok(true)
+    }
+
+    fn announce(&mut self, findings: BTreeSet<Finding>) {
+        let found = findings.difference(&self.findings).cloned().map(News::Found);
+        let repaired = self.asked.extract_if(.., |subject| !findings.iter().any(|it| it.subject == *subject));
+        for news in found.chain(repaired.map(News::Repaired)) {
+            match &news {
+                News::Found(finding) => tracing::warn!("Drift: {finding}"),
+                News::Repaired(subject) => tracing::info!("Repaired {subject}"),
+            }
+            // Events are a courtesy, and the condition counts all.
+            let _ = self.news.try_send(news);
+        }
+        self.findings = findings;
+    }
+
+    /// Returns the subjects that the brake holds back.
+    fn ask_for_repairs(&mut self, ledger: &Ledger) -> BTreeSet<Subject> {
+        let now = brake::since_boot();
+        let drifted: BTreeSet<_> = self.findings.iter().map(|finding| finding.subject.to_string()).collect();
+        self.brake.observe(&ledger.state.checksum, now, |subject| drifted.contains(subject));
+        let engine_is_behind = *self.repairs.borrow() != Repairs::default();
+        let (mut repairs, mut braked, mut waits) = (Repairs::default(), BTreeSet::new(), Vec::new());
+        for Finding { subject, kind, .. } in &self.findings {
+            if !kind.is_repairable() || !is_to_be_repaired(subject, ledger, &self.policy, &self.config_dir) {
+                continue;
+            }
+            let name = subject.to_string();
+            if self.brake.is_on(&name, now) {
+                braked.insert(subject.clone());
+            } else if self.brake.wait(&name, now).is_zero() && !engine_is_behind {
+                self.brake.count(&name, now);
+                self.asked.insert(subject.clone());
+                match subject {
+                    Subject::File(path) => repairs.files.insert(path.clone()),
+                    Subject::Unit(unit) => repairs.links.insert(unit.clone()),
+                };
+                // A repair that fails changes nothing that we watch.
+                waits.push(LOOK_AGAIN);
+            }
+            waits.push(if engine_is_behind { LONGEST_LOOK_AGAIN } else { self.brake.wait(&name, now) });
+        }
+        self.again_at = waits.into_iter().min().map(|wait| Instant::now() + wait);
+        if repairs != Repairs::default() {
+            self.brake.save(&self.root);
+            self.repairs.send_modify(|asked| {
+                asked.files.extend(repairs.files);
+                asked.links.extend(repairs.links);
+            });
+        }
+        braked
+    }
+}
+
+/// The agent's own config is repaired under any policy: with a wrong one, no later config could reach the node.
+fn is_to_be_repaired(subject: &Subject, ledger: &Ledger, policy: &Policy, config_dir: &Path) -> bool {
+    policy.drift.repair || matches!(subject, Subject::File(path) if ledger.state.agent_config(config_dir) == Some(path))
+}
