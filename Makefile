@@ -1,4 +1,4 @@
-.PHONY: demo test lint prerequisites
+.PHONY: demo soak test lint prerequisites
 
 # The testbed needs root for its namespaces. Nothing is built as root.
 AS_ROOT = --config "target.'cfg(unix)'.runner = '$(CURDIR)/tests/scripts/as-root.sh'"
@@ -22,6 +22,12 @@ demo: prerequisites
 	@programs="$(TARGET_DIR)/$$(rustc --print host-tuple)"; \
 		CARGO_PKG_NAME=testbed TESTBED_PROGRAMS="$$programs/release" \
 		exec tests/scripts/as-root.sh "$$programs/debug/testbed-demo" $(if $(filter-out 0,$(KEEP)),--keep)
+
+# Outside CI. It takes SEED=, KILLS=, CUTS=, ONLY=part and NO_SYNC=1: see docs/testing.md.
+soak: prerequisites
+	cargo build --workspace --locked
+	@CARGO_PKG_NAME=testbed exec tests/scripts/as-root.sh "$(TARGET_DIR)/$$(rustc --print host-tuple)/debug/testbed-soak" \
+		$(SEED:%=--seed=%) $(KILLS:%=--kills=%) $(CUTS:%=--cuts=%) $(ONLY:%=--only=%) $(if $(filter-out 0,$(NO_SYNC)),--no-sync)
 
 lint: prerequisites
 	cargo fmt --all --check

@@ -78,3 +78,13 @@ pub(crate) fn root_file_system() -> PathBuf {
         )
     })
 }
+
+/// The VMs' initial RAM disk.
+pub(crate) fn initrd(root_file_system: &Path) -> PathBuf {
+    const RECIPE: &str = include_str!("../scripts/initrd.sh");
+    let make = |path: &Path| {
+        let mut bash = process::command("bash");
+        process::check(bash.args(["-c", RECIPE, "initrd.sh"]).arg(path).arg(root_file_system.join("tree")))
+    };
+    entry("initrd", &format!("{RECIPE} {root_file_system:?}"), make).join("initrd.img")
+}

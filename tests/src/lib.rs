@@ -21,6 +21,7 @@ mod process;
 pub mod programs;
 mod registry;
 mod site;
+pub mod soak;
 mod wait;
 mod worker;
 

@@ -16,10 +16,14 @@ use anyhow::{Result, ensure};
 
 use super::{BOOT_DEADLINE, CLOUD_INIT_SWITCH, Machine, NodeKind, NodeSpec, booted, guest, report_if_panicking};
 use crate::{
-    Daemon, Must, Output, Testbed, process, programs,
+    Daemon, Must, Output, Testbed, cache, process, programs,
     site::{self, BRIDGE, GATEWAY, Site},
     wait_for,
 };
+
+/// All from `mitigations` on only spares an emulated processor work.
+const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 no_timer_check \
+    mitigations=off cryptomgr.notests no5lvl init_on_alloc=0 audit=0";
 
 /// A virtual machine under QEMU.
 pub struct VmNode {
@@ -84,8 +88,8 @@ impl VmNode {
     pub fn power_on(&self) {
         assert!(self.qemu().is_none(), "{} is on", self.name);
         let mut command = self.qemu_command(self.is_accelerated(), "console");
-        command.arg("-initrd").arg(self.root_file_system.join("initrd.img"));
-        command.args(["-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off no_timer_check"]);
+        command.arg("-initrd").arg(cache::initrd(&self.root_file_system));
+        command.args(["-append", KERNEL_ARGUMENTS]);
         for disk in 0..self.disks {
             command.args(["-drive", &format!("file=disk-{disk}.img,format=raw,if=virtio")]);
         }

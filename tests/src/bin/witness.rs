@@ -1,0 +1,7 @@
+//! The soak's helper inside a node.
+
+use clap::Parser;
+
+fn main() -> anyhow::Result<()> {
+    testbed::soak::witness::Order::parse().run()
+}
