@@ -6,6 +6,7 @@ mod apply;
 mod common;
 mod containerd;
 mod drift;
+mod files;
 mod join;
 mod pacing;
 mod registry;
