@@ -1,4 +1,4 @@
-.PHONY: demo soak test lint prerequisites
+.PHONY: compare demo soak test lint prerequisites
 
 # The testbed needs root for its namespaces. Nothing is built as root.
 AS_ROOT = --config "target.'cfg(unix)'.runner = '$(CURDIR)/tests/scripts/as-root.sh'"
@@ -28,6 +28,13 @@ soak: prerequisites
 	cargo build --workspace --locked
 	@CARGO_PKG_NAME=testbed exec tests/scripts/as-root.sh "$(TARGET_DIR)/$$(rustc --print host-tuple)/debug/testbed-soak" \
 		$(SEED:%=--seed=%) $(KILLS:%=--kills=%) $(CUTS:%=--cuts=%) $(ONLY:%=--only=%) $(if $(filter-out 0,$(NO_SYNC)),--no-sync)
+
+# Our agent against Gardener's Go agent, the program at PEER. See docs/go-agent.md.
+compare: prerequisites
+	@test -x '$(PEER)' || { echo "name the Go agent's program: make compare PEER=path" >&2; exit 1; }
+	cargo build --workspace --locked
+	@CARGO_PKG_NAME=testbed exec tests/scripts/as-root.sh \
+		"$(TARGET_DIR)/$$(rustc --print host-tuple)/debug/testbed-compare" '$(PEER)' $(ARGS)
 
 lint: prerequisites
 	cargo fmt --all --check

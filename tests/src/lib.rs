@@ -6,9 +6,11 @@
 
 #![allow(clippy::panic, clippy::expect_used, reason = "a testbed that fails has to fail the test")]
 
+mod agents;
 mod audit;
 mod cache;
 mod cluster;
+pub mod compare;
 mod control_plane;
 pub mod demo;
 mod gardener;
@@ -25,6 +27,7 @@ pub mod soak;
 mod wait;
 mod worker;
 
+pub use agents::{INIT_SCRIPT, PEER_IMAGE};
 pub use audit::Request;
 pub use cluster::{Builder, Testbed};
 pub use control_plane::API_SERVER_NAME;

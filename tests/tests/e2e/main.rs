@@ -12,6 +12,7 @@ mod pacing;
 mod registry;
 mod rollback;
 mod status;
+mod takeover;
 mod testbed;
 mod token;
 mod units;

@@ -36,7 +36,7 @@ impl Pass<'_> {
                 }
                 activation.own_restart = self.ledger.owed.own_restart.take();
                 if activation.own_restart.is_some() {
-                    self.write_go_plan()?;
+                    self.write_go_plan(systemd).await?;
                 } else {
                     self.follow_slow_jobs(systemd, &mut activation).await;
                     self.run_commands(systemd, &mut activation).await;

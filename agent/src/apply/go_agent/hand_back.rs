@@ -3,6 +3,7 @@
 use anyhow::Result;
 use host::layout;
 use serde_json::{Value, json};
+use systemd::Systemd;
 
 use crate::{
     apply::{Pass, ledger::Verb},
@@ -11,7 +12,7 @@ use crate::{
 
 impl Pass<'_> {
     /// Writes the Go agent's plan. Where that could not be accurate there is none, and Go compares afresh.
-    pub(in crate::apply) fn write_go_plan(&self) -> Result<()> {
+    pub(in crate::apply) async fn write_go_plan(&self, systemd: &Systemd) -> Result<()> {
         let (state, owed) = (&self.ledger.state, &self.ledger.owed);
         let document = state.document.and_then(|digest| self.store.read(digest));
         let document = document.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
@@ -20,14 +21,21 @@ impl Pass<'_> {
         };
         let registries = document["spec"]["criConfig"]["containerd"]["registries"].as_array().into_iter().flatten();
         let unprobed = registries.filter(|it| it["upstream"].as_str().is_some_and(|it| owed.probes.contains_key(it)));
-        let commands = owed.commands.iter().map(|(name, command)| {
-            json!({"name": name, "command": if command.verb == Verb::Stop { "stop" } else { "restart" }})
-        });
+        let mut commands = Vec::new();
+        for (name, command) in &owed.commands {
+            let verb = match command.verb {
+                Verb::Stop => "stop",
+                // Go knows only `restart`, which would start the unit, or fail for good if there is none.
+                Verb::TryRestart if !systemd.state(name).await.is_ok_and(|it| it.active_state == "active") => continue,
+                Verb::Restart | Verb::TryRestart => "restart",
+            };
+            commands.push(json!({"name": name, "command": verb}));
+        }
         let plan = json!({
             "operatingSystemConfigChecksum": state.checksum,
             "mustRestartNodeAgent": false,
             "files": {"deleted": Value::from_iter(owed.removals.iter().map(|path| json!({"path": path, "content": {}})))},
-            "units": {"commands": Value::from_iter(commands)},
+            "units": {"commands": commands},
             "containerd": {
                 "configFileChanged": false,
                 "registries": {
