@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use host::{Root, layout, logging, progress::Progress};
 use systemd::Systemd;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, Notify, watch};
 
 use crate::{
     apply::{go_agent, plan::Repairs, store::Store},
@@ -51,15 +51,36 @@ pub struct Engine {
     pub busy: watch::Sender<bool>,
     /// What the next pass is to put right. A change starts one.
     pub repairs: watch::Sender<Repairs>,
+    /// The engine's wish that all tokens be fetched again.
+    pub tokens_due: Arc<Notify>,
+    /// Held while a certificate is requested: there is one pending key.
+    renewal: Arc<Mutex<()>>,
 }
 
 impl Default for Engine {
     fn default() -> Self {
-        Self { busy: watch::Sender::new(true), repairs: watch::Sender::default() }
+        Self {
+            busy: watch::Sender::new(true),
+            repairs: watch::Sender::default(),
+            tokens_due: Arc::default(),
+            renewal: Arc::default(),
+        }
     }
 }
 
 impl Context {
+    /// Trades the agent's certificate for a new one, and puts that to use.
+    pub async fn renew_certificate(&self) -> Result<()> {
+        let _only_one = self.engine.renewal.lock().await;
+        self.reload().await?;
+        // Somebody else keeps an explicit kubeconfig up to date.
+        if self.config.borrow().kubeconfig.is_some() {
+            return Ok(());
+        }
+        credentials::renew(&self.root, &self.api, &self.progress).await?;
+        self.reload().await
+    }
+
     /// Reads the config, the CA bundle and the kubeconfig again, and puts to use what changed. An error changes nothing.
     pub async fn reload(&self) -> Result<()> {
         let (file, config) = load_config(&self.root, &self.config_dir)?;

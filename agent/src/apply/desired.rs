@@ -9,7 +9,7 @@ use host::{Digest, NodePath, layout};
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
 
-use super::static_pods::StaticPods;
+use super::{in_place::KubeletSettings, static_pods::StaticPods};
 use crate::{
     config,
     osc::{Containerd, InPlace, Registry},
@@ -33,6 +33,8 @@ pub struct Desired {
     pub containerd: Option<Containerd>,
     /// What an in-place update aims at.
     pub in_place: Option<InPlace>,
+    /// The kubelet's settings, in a pool that is updated in place.
+    pub kubelet: Option<KubeletSettings>,
     /// The static Pods that have to run before the Node gets the checksum.
     pub static_pods: StaticPods,
 }

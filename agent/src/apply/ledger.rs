@@ -10,6 +10,7 @@ use systemd::UnitName;
 use super::{
     desired::Desired,
     history::Generation,
+    in_place::Update,
     trial::{Rejected, Trial},
 };
 
@@ -83,6 +84,8 @@ pub struct Owed {
     pub dropped_registries: BTreeSet<String>,
     /// Files that go once no running unit needs them.
     pub removals: BTreeSet<NodePath>,
+    /// The steps that need a drained node and the cluster, which the daemon does last.
+    pub in_place: Update,
 }
 
 /// What a write finds in its place.

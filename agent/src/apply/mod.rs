@@ -18,6 +18,7 @@ mod finish;
 pub mod go_agent;
 pub mod guard;
 pub mod history;
+pub mod in_place;
 pub mod ledger;
 pub mod plan;
 mod repair;

@@ -56,6 +56,13 @@ async fn attempt(root: &Root, config: &Config, progress: &Progress) -> Result<Ap
     Api::new(certificate::request_and_store(root, &with_token, progress).await?)
 }
 
+/// Requests a new certificate with the one that `api` has, and stores it.
+pub async fn renew(root: &Root, api: &Api, progress: &Progress) -> Result<()> {
+    let stored = certificate::request_and_store(root, api, progress).await;
+    progress.settled(TOPIC);
+    stored.map(drop)
+}
+
 /// Access with the bootstrap token, which is good for certificate requests and `/version` alone.
 pub fn bootstrap_access(root: &Root, config: &Config) -> Result<Access> {
     let token = bootstrap_token(root)?.with_context(|| {
@@ -81,7 +88,9 @@ pub fn write_kubelet_bootstrap_kubeconfig(root: &Root, config: &Config) -> Resul
 
 /// Removes the bootstrap token and the kubelet's copy of it. Call it only once the Node exists.
 pub fn forget_bootstrap_token(root: &Root) -> Result<()> {
-    if root.remove(layout::KUBELET_BOOTSTRAP_KUBECONFIG)? | root.remove(layout::BOOTSTRAP_TOKEN)? {
+    // In a CA rotation the bootstrap kubeconfig is for a while all that the kubelet has.
+    let is_spent = root.exists(layout::KUBELET_CLIENT_CERTIFICATE) || root.exists(layout::BOOTSTRAP_TOKEN);
+    if (is_spent && root.remove(layout::KUBELET_BOOTSTRAP_KUBECONFIG)?) | root.remove(layout::BOOTSTRAP_TOKEN)? {
         tracing::info!("Deleted the bootstrap token");
     }
     Ok(())

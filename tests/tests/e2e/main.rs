@@ -6,6 +6,7 @@ mod apply;
 mod common;
 mod containerd;
 mod drift;
+mod duties;
 mod files;
 mod join;
 mod pacing;

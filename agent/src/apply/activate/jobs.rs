@@ -14,6 +14,7 @@ use crate::apply::{
 
 /// After this the apply goes on, as Gardener expects, and the job is followed from later passes.
 const JOB_WAIT: Duration = Duration::from_secs(10);
+const CPU_MANAGER_STATE: &str = "/var/lib/kubelet/cpu_manager_state";
 const GLANCE: Duration = Duration::from_millis(50);
 
 type Commands = BTreeMap<UnitName, Command>;
@@ -43,6 +44,13 @@ impl Activation {
 impl Pass<'_> {
     pub(super) async fn run_commands(&mut self, systemd: &Systemd, activation: &mut Activation) {
         let commands = self.ledger.owed.commands.clone();
+        // The kubelet refuses to start on the state of another policy.
+        if self.ledger.owed.in_place.kubelet.cpu_manager_policy
+            && commands.contains_key(&UnitName::kubelet())
+            && let Err(error) = self.root().remove(CPU_MANAGER_STATE)
+        {
+            activation.failures.push(format!("{error:#}"));
+        }
         // A job that has only just failed gets its pause before the next try.
         let just_failed =
             |name: &UnitName| activation.jobs.iter().any(|job| job.unit == *name && job.failure.is_some());

@@ -34,6 +34,7 @@ impl Pass<'_> {
         let plan = json!({
             "operatingSystemConfigChecksum": state.checksum,
             "mustRestartNodeAgent": false,
+            "inPlaceUpdates": owed.in_place,
             "files": {"deleted": Value::from_iter(owed.removals.iter().map(|path| json!({"path": path, "content": {}})))},
             "units": {"commands": commands},
             "containerd": {

@@ -84,7 +84,8 @@ impl Pass<'_> {
 fn work_left(plan: &Value) -> Result<Owed> {
     let list = |pointer| plan.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
     let command = |verb| Command { verb, cause: "the previous agent left it to do".to_owned() };
-    let mut owed = Owed::default();
+    let in_place = serde_json::from_value(plan["inPlaceUpdates"].clone()).unwrap_or_default();
+    let mut owed = Owed { in_place, ..Owed::default() };
     for entry in list("/units/commands") {
         let verb = match entry["command"].as_str() {
             Some("restart") => Verb::Restart,

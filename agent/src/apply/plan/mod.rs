@@ -55,7 +55,7 @@ pub fn make(machine: &Machine, desired: &Desired, ledger: &Ledger, repairs: &Rep
 impl Inputs<'_> {
     /// The work that leads to the desired state. It fails, naming each, if something foreign is in the way.
     pub fn plan(&self, disk: &Disk) -> Result<Owed> {
-        let mut owed = Owed::default();
+        let mut owed = Owed { in_place: self.ledger.owed.in_place, ..Owed::default() };
         self.plan_removals(disk, &mut owed);
         let writes = self.plan_writes(disk, &mut owed);
         if !writes.obstacles.is_empty() {

@@ -9,6 +9,7 @@ use super::{Request, Resolved};
 use crate::{
     apply::{
         desired::{Desired, FileSpec, ImageFile, Origin, UnitSpec},
+        in_place::{KUBELET_CONFIG, KubeletSettings},
         static_pods,
     },
     containerd,
@@ -32,6 +33,8 @@ impl Resolved {
             let pod = resolved.bytes_of(file.path.as_str()).and_then(|it| static_pods::gated(&file.path, it).ok()?);
             resolved.desired.static_pods.extend(pod);
         }
+        let kubelet_config = resolved.bytes_of(KUBELET_CONFIG).filter(|_| osc.in_place.is_some());
+        resolved.desired.kubelet = kubelet_config.map(|bytes| KubeletSettings::read(bytes));
         for registry in osc.containerd.iter().flat_map(|containerd| &containerd.registries) {
             let path = format!("{}/{}/hosts.toml", layout::REGISTRY_HOSTS_DIR, registry.upstream).parse()?;
             let origin = Origin::Registry(registry.upstream.clone());

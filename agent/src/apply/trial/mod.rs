@@ -86,7 +86,7 @@ impl Pass<'_> {
     /// The trial that this plan needs. One that is open goes on, so the way back still leads to the last good state.
     pub(super) async fn trial_for(&self, resolved: &Resolved, owed: &Owed) -> Result<Option<Trial>> {
         let policy = resolved.policy(self.root());
-        if !policy.rollback.enabled || self.ledger.applied.is_none() || self.ledger.offline {
+        if !policy.rollback.enabled || self.ledger.applied.is_none() || self.ledger.offline || owed.in_place.is_due() {
             return Ok(None);
         }
         let mut watched = self.ledger.trial.as_ref().map(|trial| trial.watched.clone()).unwrap_or_default();

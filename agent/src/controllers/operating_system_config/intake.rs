@@ -1,11 +1,13 @@
 //! Takes a config from the Secret through the gates to its commit.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
+use host::layout;
 use tokio::{sync::watch::Receiver, time::Instant};
 
 use super::{
     Trouble,
     delay::Delay,
+    in_place::Handshake,
     serial::Claim,
     source::{self, Source},
     worker::Next,
@@ -13,11 +15,12 @@ use super::{
 use crate::{
     apply::{
         Machine, Pass,
+        in_place::Update,
         ledger::{Ledger, Owed},
         plan::{self, Repairs},
-        resolve::Request,
+        resolve::{Request, Resolved},
     },
-    cluster::{NodeView, Resource, names::annotation},
+    cluster::{Access, Api, ApiError, NodeView, Resource, names::annotation},
     context::Context,
 };
 
@@ -44,6 +47,8 @@ enum Gate {
     /// For the first word on whether there is a Node.
     Node,
     Turn,
+    /// For the node to be drained. The worker follows the handshake.
+    Drain,
 }
 
 impl Intake {
@@ -70,7 +75,7 @@ impl Intake {
         (self.settled, self.refusal, self.revisit, self.needs_turn) = (None, None, None, false);
         let trouble = |reason, what: &dyn std::fmt::Display| Some(Trouble::new(reason, &source.checksum, what));
         let node = self.context.node.borrow().present();
-        if let Some(until) = self.delay.hold(source, node.as_deref()) {
+        if let Some(until) = self.delay.hold(source, node.as_deref().filter(|node| !Handshake::of(node).is_open())) {
             self.gate = Some(Gate::Delay(until));
             return (
                 Next::Rest,
@@ -94,8 +99,11 @@ impl Intake {
             Ok(None) => (self.settled, self.needs_turn) = (Some(source.clone()), false),
             Ok(gate) => self.gate = gate,
         }
-        let is_queued = self.gate == Some(Gate::Turn);
-        (Next::Rest, trouble("Waiting", &"it is applied to one node at a time").filter(|_| is_queued))
+        match self.gate {
+            Some(Gate::Turn) => (Next::Rest, trouble("Waiting", &"it is applied to one node at a time")),
+            Some(Gate::Drain) => (Next::Rest, trouble("Waiting", &Handshake::CLOSED)),
+            _ => (Next::Rest, None),
+        }
     }
 
     /// Resolves, plans and commits a config, unless it has to wait at the gate that is returned.
@@ -119,8 +127,13 @@ impl Intake {
                 pass.import(&request, node.as_ref().and_then(|it| it.annotation(annotation::APPLIED_CHECKSUM))).await?;
         }
         let resolved = pass.resolve(&request, &repairs).await?;
-        let owed = plan::make(machine, &resolved.desired, pass.ledger(), &repairs)?;
+        let mut owed = plan::make(machine, &resolved.desired, pass.ledger(), &repairs)?;
+        owed.in_place = Update::towards(&resolved.desired, pass.ledger(), &machine.root)?;
         if pass.is_news(&resolved, &owed) {
+            if owed.in_place.is_due() && !Handshake::current(&self.context).is_open() {
+                return Ok(Some(Gate::Drain));
+            }
+            self.check_new_ca(&resolved, &owed).await?;
             self.needs_turn = source.serial && view.present().is_some() && is_work(&owed, pass.ledger());
             if self.needs_turn && self.turn.borrow_and_update().as_ref() != Some(&source.checksum) {
                 return Ok(Some(Gate::Turn));
@@ -130,6 +143,23 @@ impl Intake {
         let period = self.context.config.borrow().sync_period;
         self.revisit = Instant::now().checked_add(period).filter(|_| !request.secrets.is_empty());
         Ok(None)
+    }
+
+    /// A bundle that does not vouch for the API server would cut us off from its own correction.
+    async fn check_new_ca(&self, resolved: &Resolved, owed: &Owed) -> Result<()> {
+        let new = resolved.bytes_of(layout::CLUSTER_CA).filter(|_| owed.writes.contains_key(layout::CLUSTER_CA));
+        let Some(ca) = new.filter(|_| self.context.config.borrow().kubeconfig.is_none()) else { return Ok(()) };
+        match Api::new(Access { ca: ca.to_vec(), ..self.context.api.access() })?.version().await {
+            Err(error @ ApiError::WrongCa { .. }) => {
+                Err(error).context(format!("the new {} is refused", layout::CLUSTER_CA))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the Secret's config is the one that the ledger has.
+    pub fn is_settled(&self, ledger: &Ledger, source: Option<&Source>) -> bool {
+        source.is_some_and(|source| self.settled.as_ref() == Some(source) && source.checksum == ledger.state.checksum)
     }
 
     /// Arranges the next attempt at a config that was rolled back, and says why it was.
@@ -185,7 +215,7 @@ impl Intake {
         match self.gate {
             Some(Gate::Node) => Ok(self.context.node.changed().await?),
             Some(Gate::Turn) => Ok(self.turn.changed().await?),
-            Some(Gate::Delay(_)) | None => std::future::pending().await,
+            Some(Gate::Delay(_) | Gate::Drain) | None => std::future::pending().await,
         }
     }
 }

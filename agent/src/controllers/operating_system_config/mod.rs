@@ -7,6 +7,7 @@
 //! tells the Node. They share only a [`Standing`], so trouble with the API server never makes an apply run again.
 
 mod delay;
+mod in_place;
 mod intake;
 mod observer;
 mod pod_gate;

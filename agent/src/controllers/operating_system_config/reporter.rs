@@ -83,7 +83,10 @@ async fn await_echo(mut view: Receiver<NodeView>, written: &Node) {
 
 /// The checksum goes last: whoever waits for it finds all else in place.
 async fn report(context: &Context, mut node: Node, standing: &Standing) -> Result<Node> {
-    if standing.applied.is_some() || context.root.exists(layout::KUBELET_KUBECONFIG) {
+    let is_joining = context.root.exists(layout::BOOTSTRAP_TOKEN);
+    let has_joined = standing.applied.is_some() || context.root.exists(layout::KUBELET_KUBECONFIG);
+    // An update under way may be about to need the kubelet's bootstrap kubeconfig.
+    if has_joined && (is_joining || (standing.trouble.is_none() && !*context.engine.busy.borrow())) {
         credentials::forget_bootstrap_token(&context.root)?;
     }
     let wanted = match (&standing.trouble, &standing.applied) {

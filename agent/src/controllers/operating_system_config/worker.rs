@@ -10,7 +10,13 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{Standing, TOPIC, Trouble, intake::Intake, observer::Narrator, source::Source};
+use super::{
+    Standing, TOPIC, Trouble,
+    in_place::{self, Handshake, Stand},
+    intake::Intake,
+    observer::Narrator,
+    source::Source,
+};
 use crate::{
     apply::{
         Machine, Memory, Pass, go_agent,
@@ -49,6 +55,8 @@ struct Worker {
     repairs: Receiver<Repairs>,
     /// The ledger as our last pass left it.
     stamp: Option<Stamp>,
+    /// The handshake of an in-place update, as last seen.
+    handshake: Handshake,
 }
 
 pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Option<String>>) -> Result<()> {
@@ -56,11 +64,12 @@ pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Op
     let machine = Machine { root: context.root.clone(), config_dir: context.config_dir.clone(), systemd };
     let mut memory = Memory::default();
     let (intake, repairs) = (Intake::new(context.clone(), turn), context.engine.repairs.subscribe());
-    let mut worker = Worker { context, standing, intake, repairs, stamp: None };
+    let mut worker = Worker { context, standing, intake, repairs, stamp: None, handshake: Handshake::default() };
     let mut retry = Retry::new(Duration::from_millis(500), Duration::from_secs(120));
     let mut poll = Retry::new(Duration::from_millis(250), Duration::from_secs(5));
     loop {
         let source = Source::current(&worker.context);
+        worker.handshake = Handshake::current(&worker.context);
         worker.context.engine.busy.send_replace(true);
         let next = match Pass::begin(&machine, &mut memory).await {
             Ok(mut pass) => {
@@ -102,7 +111,7 @@ impl Worker {
         }
         self.repair(pass).await;
         self.claim(pass.ledger(), source);
-        let (next, trouble) = self.advance(pass).await.unwrap_or_else(|error| {
+        let (next, trouble) = self.advance(pass, source).await.unwrap_or_else(|error| {
             (Next::Retry, Some(Trouble::new("ApplyFailed", &pass.ledger().state.checksum, error)))
         });
         let rolled_back = self.intake.note_rollback(pass.ledger(), source, trouble.as_ref());
@@ -135,16 +144,24 @@ impl Worker {
     }
 
     /// Does all that the ledger owes.
-    async fn advance(&mut self, pass: &mut Pass<'_>) -> Result<(Next, Option<Trouble>)> {
+    async fn advance(&mut self, pass: &mut Pass<'_>, source: Option<&Source>) -> Result<(Next, Option<Trouble>)> {
         let left = pass.carry_out(&Narrator(&self.context)).await?;
+        if let Some(cause) = left.own_restart {
+            return Ok((Next::Restart(cause), None));
+        }
+        let is_complete =
+            left.failures.is_empty() && left.waits.is_empty() && self.intake.is_settled(pass.ledger(), source);
+        let update = in_place::advance(&self.context, pass, is_complete).await?;
         let ledger = pass.ledger();
         let trouble = |reason, lines: Vec<String>| Some(Trouble::new(reason, &ledger.state.checksum, lines.join("; ")));
-        Ok(if let Some(cause) = left.own_restart {
-            (Next::Restart(cause), None)
-        } else if !left.failures.is_empty() {
+        Ok(if !left.failures.is_empty() {
             (Next::Retry, trouble("UnitFailed", left.failures))
         } else if !left.waits.is_empty() {
             (Next::Poll, trouble("Waiting", left.waits))
+        } else if let Stand::Waiting(reason) = update {
+            (Next::Rest, trouble("Waiting", vec![reason]))
+        } else if let Stand::Failed(reason) = update {
+            (Next::Rest, trouble("UpdateFailed", vec![reason]))
         } else if !ledger.owed.slow.is_empty() {
             (Next::Poll, None)
         } else {
@@ -174,10 +191,19 @@ impl Worker {
 
     /// Sleeps until `wake`, or until there is work. Tells whether that is another config than `seen`.
     async fn sleep(&mut self, seen: Option<&Source>, wake: Option<Instant>) -> Result<bool> {
+        let mut node = self.context.node.clone();
+        node.mark_changed();
         while Source::current(&self.context).is_none_or(|current| Some(&current) == seen) {
             tokio::select! {
                 changed = self.context.secret.changed() => changed?,
                 changed = self.context.host_name.changed() => changed?,
+                changed = node.changed() => {
+                    changed?;
+                    let earlier = std::mem::replace(&mut self.handshake, Handshake::current(&self.context));
+                    if self.handshake.calls_after(&earlier) {
+                        return Ok(false);
+                    }
+                }
                 changed = self.repairs.changed() => return Ok(changed.map(|()| false)?),
                 opened = self.intake.gate_opens() => return opened.map(|()| false),
                 () = ledger_changes(&self.context.root, self.stamp) => {

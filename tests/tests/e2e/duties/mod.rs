@@ -1,0 +1,3 @@
+//! One test for each of the Go agent's duties: see `docs/duties.md`.
+
+pub mod in_place;
