@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{Digest, root::if_present};
+use crate::{Digest, fail_point, root::if_present};
 
 /// The staging name of `target`. The dot hides it from the kubelet and systemd. As the name is always the same, a
 /// leftover of a crash is found again, and it is short whatever the target's length.
@@ -42,9 +42,11 @@ pub fn install(staged: &Path, target: &Path, mode: u32) -> Result<()> {
     let moved = File::open(staged).and_then(|file| {
         file.set_permissions(Permissions::from_mode(mode))?;
         sync(&file)?;
+        fail_point::hit("staged", target.display());
         fs::rename(staged, target)
     });
     moved.with_context(|| format!("cannot write {}", target.display()))?;
+    fail_point::hit("renamed", target.display());
     sync_path(parent(target))
 }
 
@@ -58,6 +60,7 @@ pub fn create(path: &Path) -> io::Result<File> {
 pub fn remove(path: &Path) -> Result<bool> {
     let removed = if_present(fs::remove_file(path)).with_context(|| format!("cannot remove {}", path.display()))?;
     if removed.is_some() {
+        fail_point::hit("removed", path.display());
         sync_path(parent(path))?;
     }
     Ok(removed.is_some())
@@ -79,6 +82,7 @@ pub fn create_dirs_unsynced(dir: &Path) -> Result<Vec<PathBuf>> {
             created => created.and_then(|()| fs::set_permissions(dir, Permissions::from_mode(0o755))),
         }
         .with_context(|| format!("cannot create the directory {}", dir.display()))?;
+        fail_point::hit("made", dir.display());
     }
     Ok(missing)
 }

@@ -3,6 +3,7 @@
 pub mod digest;
 pub mod durable;
 pub mod duration;
+pub mod fail_point;
 pub mod layout;
 pub mod logging;
 pub mod path;

@@ -122,7 +122,9 @@ impl Systemd {
     }
 
     async fn call(&self, method: &str, body: &(impl Serialize + DynamicType + Sync)) -> Result<Message> {
-        self.bus.call(bus::MANAGER_PATH, bus::MANAGER, method, body).await
+        let reply = self.bus.call(bus::MANAGER_PATH, bus::MANAGER, method, body).await;
+        host::fail_point::hit("called", method);
+        reply
     }
 }
 

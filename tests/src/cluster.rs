@@ -200,6 +200,11 @@ impl Testbed {
         self.control_plane.stop_api_server();
     }
 
+    /// Stops etcd, hands its data directory to `meanwhile`, and starts it. Stop the API server first.
+    pub fn restart_etcd(&self, meanwhile: impl FnOnce(&Path)) {
+        self.control_plane.restart_etcd(meanwhile);
+    }
+
     /// Starts the API server anew, and waits until it is ready.
     pub fn start_api_server(&self) {
         self.control_plane.start_api_server(&self.admin);

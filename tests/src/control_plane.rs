@@ -31,6 +31,7 @@ pub(crate) struct ControlPlane {
     pub directory: PathBuf,
     pub api_server_flags: Vec<String>,
     api_server: Mutex<Option<Daemon>>,
+    etcd: Mutex<Option<Daemon>>,
     others: Vec<Daemon>,
     pub site: Arc<Site>,
 }
@@ -38,12 +39,13 @@ pub(crate) struct ControlPlane {
 impl ControlPlane {
     /// Writes keys and configuration, and starts etcd.
     pub fn prepare(site: &Arc<Site>, address: Ipv4Addr) -> Self {
-        let mut this = Self {
+        let this = Self {
             address,
             authority: Authority::new("testbed-cluster"),
             directory: site.directory(address, 0o700),
             api_server_flags: Vec::new(),
             api_server: Mutex::default(),
+            etcd: Mutex::default(),
             others: Vec::new(),
             site: site.clone(),
         };
@@ -58,12 +60,20 @@ impl ControlPlane {
         this.write("audit-policy.json", audit::policy().to_string());
         this.write("admin.conf", this.kubeconfig(this.authority.client(audit::ADMIN, "system:masters").as_user()));
 
-        let mut etcd = this.command(programs::system("etcd", "etcd-server"));
-        let (clients, peers) = (this.etcd_url(2379), this.etcd_url(2380));
+        this.restart_etcd(|_| {});
+        this
+    }
+
+    /// Stops etcd, hands its data directory to `meanwhile`, and starts it.
+    pub fn restart_etcd(&self, meanwhile: impl FnOnce(&std::path::Path)) {
+        let mut running = self.etcd.lock().unwrap_or_else(PoisonError::into_inner);
+        *running = None;
+        meanwhile(&self.directory.join("etcd"));
+        let mut etcd = self.command(programs::system("etcd", "etcd-server"));
+        let (clients, peers) = (self.etcd_url(2379), self.etcd_url(2380));
         etcd.args(["--data-dir=etcd", "--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         etcd.args(["--listen-peer-urls", &peers, "--heartbeat-interval=20", "--election-timeout=100"]);
-        this.others.push(site.spawner.spawn(etcd, &this.directory.join("etcd.log")));
-        this
+        *running = Some(self.site.spawner.spawn(etcd, &self.directory.join("etcd.log")));
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result};
-use host::{NodePath, durable, layout, root::if_present};
+use host::{Digest, NodePath, durable, fail_point, layout, root::if_present};
 
 use super::{
     Pass,
@@ -23,6 +23,11 @@ impl Pass<'_> {
             || (&desired.checksum, desired.document) != (&state.checksum, state.document)
             || self.ledger.rejected.as_ref().is_some_and(|rejected| rejected.checksum != desired.checksum)
             || desired.document.is_some_and(|document| !self.store.holds(document))
+            || (!self.ledger.unfinished && self.last_applied_is_damaged())
+    }
+
+    fn last_applied_is_damaged(&self) -> bool {
+        self.root().read(layout::LAST_APPLIED).is_ok_and(|bytes| bytes.map(Digest::of) != self.ledger.state.document)
     }
 
     /// A baked image has its files, but its config counts as applied only once its units have started.
@@ -89,6 +94,25 @@ impl Pass<'_> {
 
     /// Renames the staged files into place. A file that is no longer staged has been renamed already.
     pub fn place(&mut self) -> Result<()> {
+        self.rename_staged()?;
+        // Not saved by itself: should we crash, finding nothing staged tells the same.
+        self.ledger.owed.writes.clear();
+        self.ledger.owed.in_the_way.clear();
+        Ok(())
+    }
+
+    /// Does the renames that a crash has cut short, so that a new plan, and its way back, start from a whole state.
+    /// What fails here is met again by that plan, which may well be its cure.
+    pub(super) fn resume_renames(&self) {
+        if !self.ledger.owed.writes.is_empty()
+            && !self.needs_import()
+            && let Err(error) = self.rename_staged()
+        {
+            tracing::warn!("Cannot finish the last apply: {error:#}");
+        }
+    }
+
+    fn rename_staged(&self) -> Result<()> {
         let owed = &self.ledger.owed;
         let mut changed = BTreeSet::new();
         // The agent goes last. It may be the Go agent, which could not finish this.
@@ -104,16 +128,13 @@ impl Pass<'_> {
                 }
                 durable::create_dirs(durable::parent(&target))?;
                 fs::rename(&staged, &target).with_context(|| format!("cannot write {path}"))?;
+                fail_point::hit("renamed", path);
                 changed.insert(durable::parent(&staged).to_owned());
                 tracing::debug!(%path, "Wrote a file");
             }
             changed.insert(durable::parent(&target).to_owned());
         }
-        durable::sync_all(&changed)?;
-        // Not saved by itself: should we crash, finding nothing staged tells the same.
-        self.ledger.owed.writes.clear();
-        self.ledger.owed.in_the_way.clear();
-        Ok(())
+        durable::sync_all(&changed)
     }
 
     fn clear_way_to(&self, path: &NodePath) -> Result<()> {
@@ -121,11 +142,13 @@ impl Pass<'_> {
         let target = self.root().entry(path)?;
         if in_the_way.contains(path) && target.is_dir() {
             fs::remove_dir_all(&target).with_context(|| format!("cannot remove the directory {path}"))?;
+            fail_point::hit("removed", path);
         }
         for file in path.parents().filter(|parent| in_the_way.contains(*parent)) {
             let real = self.root().entry(file)?;
             if !real.is_dir() {
                 if_present(fs::remove_file(&real)).with_context(|| format!("cannot remove {file}"))?;
+                fail_point::hit("removed", file);
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use host::{NodePath, Root, durable, layout, root::if_present};
+use host::{NodePath, Root, durable, fail_point, layout, root::if_present};
 use jiff::Timestamp;
 
 use super::{
@@ -108,8 +108,12 @@ impl Pass<'_> {
             let dir = format!("{}/{upstream}", layout::REGISTRY_HOSTS_DIR);
             let real = self.root().entry(&dir)?;
             if self.ledger.state.files.keys().any(|path| path.is_beneath(&dir)) {
-                self.remove_files(&BTreeSet::from([format!("{dir}/hosts.toml").parse()?]))?;
+                let hosts_toml: NodePath = format!("{dir}/hosts.toml").parse()?;
+                if !self.ledger.state.files.contains_key(&hosts_toml) {
+                    self.remove_files(&BTreeSet::from([hosts_toml]))?;
+                }
             } else if if_present(fs::remove_dir_all(&real)).with_context(|| format!("cannot remove {dir}"))?.is_some() {
+                fail_point::hit("removed", &dir);
                 durable::sync_path(durable::parent(&real))?;
             }
         }
@@ -128,8 +132,9 @@ impl Pass<'_> {
             let real = self.root().entry(path)?;
             let mut namesakes = by_name.get(path.file_name()).into_iter().flatten();
             let is_file = fs::symlink_metadata(&real).is_ok_and(|metadata| !metadata.is_dir());
-            if is_file && !namesakes.any(|wanted| disk::same_entry(self.root(), path, wanted)) {
+            if is_file && !namesakes.any(|wanted| *wanted != path && disk::same_entry(self.root(), path, wanted)) {
                 fs::remove_file(&real).with_context(|| format!("cannot remove {path}"))?;
+                fail_point::hit("removed", path);
                 tracing::debug!(%path, "Removed a file");
             }
             changed.insert(durable::parent(&real).to_owned());

@@ -26,6 +26,9 @@ pub mod resolve;
 mod stage;
 pub mod static_pods;
 pub mod store;
+#[cfg(test)]
+#[cfg(debug_assertions)]
+mod tests;
 pub mod trial;
 
 use std::{collections::BTreeMap, path::PathBuf};
@@ -81,6 +84,7 @@ impl<'a> Pass<'a> {
         let ledger = store.ledger()?.unwrap_or_default();
         let pass = Self { machine, memory, store, ledger, imported_document: None, _lock: lock };
         pass.sweep_staging()?;
+        pass.resume_renames();
         Ok(pass)
     }
 

@@ -10,8 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
-use host::{Digest, NodePath, Root, durable, layout, root::if_present};
+use anyhow::{Context, Result, ensure};
+use host::{Digest, NodePath, Root, durable, fail_point, layout, root::if_present};
 use serde::{Deserialize, Serialize};
 
 use super::{Pass, desired::FileSpec, ledger::Owed, resolve::Resolved};
@@ -41,12 +41,19 @@ impl Pass<'_> {
             unsynced.extend(created.iter().map(|dir| durable::parent(dir).to_owned()));
         }
         for (path, spec) in resolved.desired.files.iter().filter(|(path, _)| owed.writes.contains_key(*path)) {
+            // The plan compares paths as written, and cannot see two that meet through a link.
+            ensure!(
+                owed.in_the_way.contains(path)
+                    || !self.root().entry(path)?.symlink_metadata().is_ok_and(|it| it.is_dir()),
+                "{path} cannot be written: through a symbolic link, another file lies beneath it; move one of the two"
+            );
             let staged = staging_place(self.root(), path, note.generation)?;
             let written = match resolved.links.get(path) {
                 Some(target) => std::os::unix::fs::symlink(target, &staged),
                 None => self.stage_file(&staged, spec, resolved),
             };
             written.with_context(|| format!("cannot write {path}"))?;
+            fail_point::hit("staged", path);
             unsynced.insert(durable::parent(&staged).to_owned());
             unsynced.extend(Some(staged).filter(|staged| !staged.is_symlink()));
         }
@@ -55,6 +62,7 @@ impl Pass<'_> {
                 let blob = self.store.blob(digest);
                 let written = durable::create(&blob).and_then(|mut file| file.write_all(bytes));
                 written.with_context(|| format!("cannot write {}", blob.display()))?;
+                fail_point::hit("stored", blob.display());
                 unsynced.extend([durable::parent(&blob).to_owned(), blob]);
             }
         }
@@ -118,6 +126,7 @@ impl Pass<'_> {
             for path in &note.files {
                 if let Some(staged) = find_staged(self.root(), path, note.generation)? {
                     fs::remove_file(&staged).with_context(|| format!("cannot remove {}", staged.display()))?;
+                    fail_point::hit("removed", staged.display());
                     emptied.insert(durable::parent(&staged).to_owned());
                 }
             }
@@ -126,6 +135,7 @@ impl Pass<'_> {
                 remove_if_empty(self.root(), &note.directories)?;
             }
             if_present(fs::remove_file(&file)).with_context(|| format!("cannot remove {}", file.display()))?;
+            fail_point::hit("removed", file.display());
         }
         Ok(())
     }
@@ -140,6 +150,7 @@ pub(super) fn remove_if_empty<'a>(
     for dir in dirs.into_iter().rev().filter(|dir| dir.as_str() != layout::UNIT_DIR || !root.is_live()) {
         let real = root.entry(dir)?;
         if fs::remove_dir(&real).is_ok() {
+            fail_point::hit("removed", dir);
             changed.insert(durable::parent(&real).to_owned());
         }
     }

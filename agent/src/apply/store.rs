@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use host::{Digest, Root, durable, retry::Retry, root::if_present};
+use host::{Digest, Root, durable, fail_point, retry::Retry, root::if_present};
 use tokio::time::Instant;
 
 use super::ledger::{FORMAT_VERSION, Ledger};
@@ -123,6 +123,7 @@ impl Store {
             let digest = entry.file_name().to_str().and_then(|name| name.parse().ok());
             if !digest.is_some_and(|digest| keep.contains(&digest)) {
                 fs::remove_file(entry.path()).with_context(|| format!("cannot remove {}", entry.path().display()))?;
+                fail_point::hit("pruned", entry.path().display());
             }
         }
         Ok(())

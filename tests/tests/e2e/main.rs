@@ -5,6 +5,7 @@
 mod apply;
 mod common;
 mod containerd;
+mod crash;
 mod drift;
 mod duties;
 mod files;

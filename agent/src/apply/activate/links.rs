@@ -22,6 +22,12 @@ impl Pass<'_> {
             let stop = Command { verb: Verb::Stop, cause: "it left the config".to_owned() };
             let stops = retired.iter().map(|name| (name.clone(), stop.clone())).collect();
             stuck.extend(self.run_jobs(systemd, stops, activation).await.into_keys());
+            // systemd would list a failed unit, and call the machine degraded, long after its file is gone.
+            for name in &retired {
+                if let Err(error) = systemd.reset_failed(name).await {
+                    tracing::warn!("{error:#}");
+                }
+            }
         }
         if !retired.is_empty() {
             self.sync_links()?;

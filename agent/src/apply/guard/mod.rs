@@ -104,8 +104,10 @@ impl Pass<'_> {
 
 /// The note goes first: a guard that finds none only finishes this.
 async fn remove(root: &Root, systemd: &Systemd) -> Result<()> {
-    PARTS.iter().try_for_each(|part| root.remove(part).map(drop))?;
-    systemd.reload().await
+    [NOTE, UNIT_LINK, UNIT_FILE].iter().try_for_each(|part| root.remove(part).map(drop))?;
+    // Until it has read this, systemd may start the guard again, and would try for ever without its program.
+    systemd.reload().await?;
+    [ENVIRONMENT, PREVIOUS_BINARY].iter().try_for_each(|part| root.remove(part).map(drop))
 }
 
 fn keep_own_binary(copy: &Path) -> Result<()> {

@@ -86,10 +86,11 @@ impl<'a> Inputs<'a> {
 
     /// Only what we made, and are about to remove anyway, gives way to a new file.
     fn make_room(&self, path: &NodePath, found: &Found, owed: &mut Owed) -> Result<(), String> {
-        let leaves = |path: &str| owed.removals.contains(path) || self.ledger.directories.contains(path);
+        let is_removed = |path: &str| owed.removals.contains(path) || owed.unit_removals.contains(path);
+        let leaves = |path: &str| is_removed(path) || self.ledger.directories.contains(path);
         let in_the_way = match found {
             Found::Nothing | Found::File { .. } | Found::Link => return Ok(()),
-            Found::Beneath(file) if owed.removals.contains(file) => file,
+            Found::Beneath(file) if is_removed(file.as_str()) => file,
             Found::Directory(entries) if leaves(path.as_str()) && entries.iter().all(|entry| leaves(entry)) => path,
             Found::Beneath(file) => return Err(format!("{file} is no directory; remove it or choose another path")),
             Found::Directory(_) => return Err("it is a directory; remove it or choose another path".into()),

@@ -69,7 +69,10 @@ impl Inputs<'_> {
 
     fn link(&self, name: &UnitName, spec: &UnitSpec) -> Option<Link> {
         let install_changed = self.ledger.state.units.get(name).is_some_and(|known| known.install != spec.install);
-        let stale = install_changed || self.ledger.owed.links.get(name) == Some(&Link::Reenable);
+        let earlier = &self.ledger.owed;
+        let stale = install_changed
+            || earlier.retired.contains(name)
+            || matches!(earlier.links.get(name), Some(Link::Reenable | Link::Disable));
         match spec.enable {
             // Even a moment without its link could leave the node without an agent after a power cut.
             _ if *name == UnitName::agent() => Some(Link::Enable),
@@ -92,6 +95,9 @@ impl Inputs<'_> {
             !self.desired.units.contains_key(*name) && **name != UnitName::agent() && !name.is_template()
         };
         owed.retired.extend(earlier.retired.iter().filter(has_left).cloned());
+        // A rollback gives units that are not ours their enablement back.
+        let restored = earlier.links.iter().filter(|(name, _)| has_left(name) && !state.units.contains_key(*name));
+        owed.links.extend(restored.map(|(name, link)| (name.clone(), *link)));
         for name in state.units.keys().chain(earlier.commands.keys()).filter(has_left) {
             let command = match (edited.get(name), earlier.commands.get(name)) {
                 _ if state.has_text_of(name) => {

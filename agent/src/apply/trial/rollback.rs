@@ -117,6 +117,10 @@ impl Pass<'_> {
     /// The previous state with what really stood on disk laid over it, foreign files too.
     fn before_images(&self, trial: &Trial) -> (Resolved, Repairs) {
         let mut resolved = Resolved { desired: trial.previous.clone(), ..Resolved::default() };
+        // What the trial never touched stays as it is, even if it has drifted: we have no bytes for it.
+        resolved.desired.files.retain(|path, _| trial.files.contains_key(path));
+        let spared = trial.previous.files.keys().filter(|path| !trial.files.contains_key(*path));
+        resolved.desired.untouched.extend(spared.cloned());
         for (path, before) in &trial.files {
             let known = resolved.desired.files.remove(path).or_else(|| self.ledger.state.files.get(path).cloned());
             let (digest, mode) = match before {
@@ -150,6 +154,16 @@ impl Pass<'_> {
                 owed.links.insert(unit.clone(), if enabled { Link::Reenable } else { Link::Disable });
                 owed.reload = true;
             }
+            // The plan knows only the last config of the trial. An earlier one may have brought the text.
+            let text = trial.files.get(format!("{}/{unit}", layout::UNIT_DIR).as_str()).filter(|_| !unit.is_template());
+            match (text, trial.previous.units.get(unit)) {
+                (Some(FileBefore::Nothing), None) => owed.retired.extend([unit.clone()]),
+                (Some(_), Some(spec)) => {
+                    owed.links.insert(unit.clone(), if spec.enable { Link::Reenable } else { Link::Disable });
+                }
+                _ => {}
+            }
+            owed.reload |= text.is_some();
             let is_retired = owed.retired.contains(unit);
             let has_news = trial.previous.units.get(unit).is_some_and(|spec| !spec.file_paths.is_disjoint(renewed));
             match &before.invocation {
@@ -166,6 +180,8 @@ impl Pass<'_> {
         owed.commands.extend(earlier.commands);
         owed.links.extend(earlier.links);
         owed.retired.extend(earlier.retired);
+        owed.reload |= earlier.reload;
+        owed.unit_removals.extend(earlier.unit_removals);
         owed.probes.extend(earlier.probes);
         owed.removals.extend(earlier.removals.into_iter().filter(|path| !trial.previous.files.contains_key(path)));
         owed.dropped_registries = earlier.dropped_registries;
