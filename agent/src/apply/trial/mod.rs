@@ -23,6 +23,7 @@ pub use self::rollback::Rejected;
 use super::{
     Pass,
     desired::Desired,
+    disk,
     ledger::{Owed, Verb},
     resolve::Resolved,
 };
@@ -159,10 +160,20 @@ impl Pass<'_> {
         };
         trial.credentials = rollback::credentials(resolved, policy, &self.machine.config_dir);
         let mut unsynced = BTreeSet::new();
+        let mut noted: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        for (path, before) in self.ledger.trial.iter().flat_map(|open| &open.files) {
+            noted.entry(path.file_name()).or_default().push((path, before));
+        }
         for path in owed.writes.keys().chain(&owed.unit_removals).chain(&owed.removals).chain(owed.probes.values()) {
             if !trial.files.contains_key(path) {
-                let before =
-                    self.preserve(path, &mut unsynced).with_context(|| format!("cannot keep a copy of {path}"))?;
+                // An earlier config of this trial may have changed the same file by way of a link.
+                let mut namesakes = noted.get(path.file_name()).into_iter().flatten();
+                let before = match namesakes.find(|(other, _)| disk::same_entry(self.root(), path, other)) {
+                    Some((_, before)) => (*before).clone(),
+                    None => {
+                        self.preserve(path, &mut unsynced).with_context(|| format!("cannot keep a copy of {path}"))?
+                    }
+                };
                 trial.files.insert(path.clone(), before);
             }
         }
