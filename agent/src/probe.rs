@@ -27,6 +27,8 @@ const FRAME_HEAD: usize = 5;
 pub enum Probe {
     /// `/healthz` at this address gives 200.
     Healthz(SocketAddr),
+    /// `/readyz` at this address gives 200.
+    Readyz(SocketAddr),
     /// containerd's CRI plugin tells its version. The daemon also runs on without that plugin.
     Cri,
 }
@@ -38,9 +40,10 @@ impl Probe {
     /// Asks once.
     pub async fn ask(self) -> Result<()> {
         match self {
-            Self::Healthz(address) => {
-                let address = reachable(address);
-                within(DEADLINE, healthz(address)).await.with_context(|| format!("http://{address}/healthz fails"))
+            Self::Healthz(address) | Self::Readyz(address) => {
+                let (address, path) =
+                    (reachable(address), if self == Self::Healthz(address) { "/healthz" } else { "/readyz" });
+                within(DEADLINE, get(address, path)).await.with_context(|| format!("http://{address}{path} fails"))
             }
             Self::Cri => cri("Version", &[], DEADLINE).await.map(drop),
         }
@@ -71,9 +74,9 @@ pub async fn cri(method: &str, message: &[u8], deadline: Duration) -> Result<Byt
     within(deadline, call).await.with_context(|| format!("the CRI call {method} on {CONTAINERD_SOCKET} fails"))
 }
 
-async fn healthz(address: SocketAddr) -> Result<()> {
+async fn get(address: SocketAddr, path: &str) -> Result<()> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(TcpStream::connect(address).await?)).await?;
-    let request = Request::get("/healthz").header(header::HOST, address.to_string()).body(Empty::<Bytes>::new())?;
+    let request = Request::get(path).header(header::HOST, address.to_string()).body(Empty::<Bytes>::new())?;
     let status = driving(connection, async { Ok(sender.send_request(request).await?.status()) }).await?;
     ensure!(status.is_success(), "it answers {status}");
     Ok(())

@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use super::{
     Pass, disk,
     history::Outcome,
+    in_place::KubeletChanges,
     ledger::{Applied, Owed},
     plan, stage,
 };
@@ -22,7 +23,8 @@ use crate::{containerd, osc::Registry};
 impl Pass<'_> {
     /// Does what is owed after the units have started. Returns why it has to be called again, one line per mirror.
     pub async fn finish(&mut self) -> Result<Vec<String>> {
-        if !self.ledger.unfinished && self.ledger.owed.is_empty() {
+        let awaits_kubelet = self.ledger.owed.in_place.kubelet != KubeletChanges::default();
+        if awaits_kubelet || (!self.ledger.unfinished && self.ledger.owed.is_empty()) {
             return Ok(Vec::new());
         }
         let before = self.ledger.owed.clone();

@@ -107,8 +107,9 @@ impl ContainerNode {
 
     fn enter(&self) -> io::Result<Command> {
         let mut command = process::command("nsenter");
+        // A forking nsenter stops when a shutdown stops its child, and then keeps the container from ending.
         command
-            .args(["--all", "--target", &self.init_pid()?.to_string(), "timeout", "--kill-after=5", "600"])
+            .args(["--all", "--no-fork", "--target", &self.init_pid()?.to_string(), "timeout", "--kill-after=5", "600"])
             .env("HOME", "/root");
         Ok(command)
     }

@@ -2,7 +2,9 @@
 
 use host::layout;
 use serde_json::json;
-use testbed::{AGENT_CONFIG, DEADLINE, Image, Machine, NodeKind, Osc, Testbed, applied_checksum, programs, wait_for};
+use testbed::{
+    AGENT_CONFIG, DEADLINE, Image, Machine, NodeKind, OSC_SECRET, Osc, Testbed, applied_checksum, programs, wait_for,
+};
 
 use crate::common::{AGENT, APPLIED, CONTAINERD, KUBELET, SLEEPER, restarted, starts};
 
@@ -58,6 +60,12 @@ fn a_config_that_breaks_containerd_is_taken_back_but_for_its_credentials() {
     assert_eq!(restarted(&node, &others), [""; 0]);
     assert!(testbed.events("worker-1").iter().any(|event| event.starts_with("OSCRolledBack")));
 
+    // systemd refuses to restart this, and the old process runs on as if all were well.
+    let mut unloadable = good.clone();
+    let why = rolled_back(&testbed, unloadable.set_drop_in(KUBELET, "twice.conf", "[Service]\nExecStart=/bin/true\n"));
+    assert!(why.contains("systemd has not restarted it"), "{why}");
+    assert_eq!(node.unit_property(KUBELET, "LoadState"), "loaded");
+
     // A new process does not try it again.
     let containerd = starts(&node, &[CONTAINERD]);
     node.sh("systemctl restart gardener-node-agent");
@@ -91,6 +99,8 @@ fn the_old_agent_stays_or_returns_until_a_new_one_works() {
         assert_eq!(tree(&node), before);
     };
 
+    testbed.put_osc(good.clone().set_file(AGENT_CONFIG, testbed.agent_config().replace(OSC_SECRET, "mistyped")));
+    fails_with("correct secretName");
     testbed.put_osc(&update("absent"));
     fails_with("cannot pull");
     node.sh("systemctl restart gardener-node-agent");

@@ -90,6 +90,13 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// Whether a guard is at work, and has yet to give its verdict.
+    pub(super) async fn is_guarded(&self) -> bool {
+        let Some(systemd) = self.machine.systemd.as_ref().filter(|_| self.root().exists(NOTE)) else { return false };
+        let state = systemd.state(&UnitName::guard()).await;
+        !state.is_ok_and(|state| matches!(state.active_state.as_str(), "inactive" | "failed") && !state.has_job)
+    }
+
     /// Stops and removes a guard that has nothing left to watch.
     pub(super) async fn dismiss_guard(&self) -> Result<()> {
         let is_there =

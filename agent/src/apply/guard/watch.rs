@@ -33,7 +33,12 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
         match &note.failure {
             Some(reason) => {
                 note.save(&root)?;
-                restore(&machine, &systemd, &note, reason).await?;
+                // Between attempts, an agent that half works gets the time to take a correction.
+                let mut retry = Retry::new(Duration::from_secs(2), Duration::from_mins(10));
+                while let Err(error) = restore(&machine, &systemd, &note, reason).await {
+                    tracing::warn!("Cannot bring the old agent back: {error:#}");
+                    retry.wait().await;
+                }
             }
             None => go_agent::give_back_space(&root)?,
         }

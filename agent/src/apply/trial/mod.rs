@@ -91,12 +91,20 @@ impl Pass<'_> {
             return Ok(None);
         }
         let mut watched = self.ledger.trial.as_ref().map(|trial| trial.watched.clone()).unwrap_or_default();
+        // Only files from Secrets have changed then, and a rollback would keep those.
+        if watched.is_empty() && resolved.desired.checksum == self.ledger.state.checksum && !self.ledger.unfinished {
+            return Ok(None);
+        }
+        // A config that has failed once is on trial again, even if the unit happens to be down just now.
+        let rejected = self.ledger.rejected.as_ref().filter(|it| it.checksum == resolved.desired.checksum);
         for unit in &policy.rollback.critical_units {
+            let watched_then = rejected.and_then(|rejected| rejected.watched.get(unit));
             match owed.commands.get(unit).map(|command| command.verb) {
                 _ if owed.retired.contains(unit) => drop(watched.remove(unit)),
                 Some(Verb::Stop) => drop(watched.remove(unit)),
                 None if *unit != UnitName::agent() || owed.own_restart.is_none() => {}
                 _ if watched.contains_key(unit) => {}
+                _ if watched_then.is_some() => watched.extend(watched_then.map(|probe| (unit.clone(), *probe))),
                 _ => watched.extend(self.watch_if_healthy(unit, resolved, policy.rollback.terms).await?),
             }
         }
@@ -117,7 +125,7 @@ impl Pass<'_> {
             _ if *unit == UnitName::kubelet() => (Some(Probe::KUBELET), None),
             _ if *unit == UnitName::containerd() => (Some(Probe::Cri), None),
             _ if *unit == UnitName::agent() => {
-                let probe = |config: Config| Probe::Healthz(config.health_address);
+                let probe = |config: Config| Probe::Readyz(config.health_address);
                 (self.running_config().map(probe), resolved.agent_config(&self.machine.config_dir).map(probe))
             }
             _ => (None, None),

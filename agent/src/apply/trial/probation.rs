@@ -13,6 +13,8 @@ use crate::{apply::Pass, policy::Terms, probe::Probe};
 const PERIOD: Duration = Duration::from_millis(500);
 /// How long systemd may be out of reach before the pass gives up, to be tried again.
 const BLIND_DEADLINE: Duration = Duration::from_secs(60);
+/// The same for the guard, which waits while the API server is away.
+const GUARD_PATIENCE: Duration = Duration::from_mins(10);
 
 /// The id of a healthy unit's run, or what is wrong with the unit.
 pub type Health = Result<String, String>;
@@ -76,10 +78,13 @@ impl Pass<'_> {
     /// Waits for the verdict on the open trial, and gives the reason if it has failed.
     pub(in crate::apply) async fn judge_trial(&self) -> Result<Option<String>> {
         let (Some(trial), Some(systemd)) = (&self.ledger.trial, &self.machine.systemd) else { return Ok(None) };
-        let mut records: Vec<_> = trial.watched.keys().map(|unit| (unit, Probation::new(trial.terms))).collect();
+        // The agent is no judge of itself, and only the guard can tell its faults from the API server's.
+        let others = || trial.watched.iter().filter(|(unit, _)| **unit != UnitName::agent());
+        let mut records: Vec<_> = others().map(|(unit, _)| (unit, Probation::new(trial.terms))).collect();
+        let started = Instant::now();
         let (mut last_look, mut last_sight) = (Instant::now(), Instant::now());
         loop {
-            let looks = join_all(trial.watched.iter().map(|(unit, probe)| health(systemd, unit, *probe))).await;
+            let looks = join_all(others().map(|(unit, probe)| health(systemd, unit, *probe))).await;
             let elapsed = std::mem::replace(&mut last_look, Instant::now()).elapsed();
             match looks.into_iter().collect::<Result<Vec<_>>>() {
                 Err(error) => ensure!(last_sight.elapsed() < BLIND_DEADLINE, error),
@@ -87,17 +92,27 @@ impl Pass<'_> {
                     last_sight = last_look;
                     let (mut passed, mut faults) = (true, Vec::new());
                     for ((unit, record), health) in records.iter_mut().zip(looks) {
+                        // systemd refuses to restart a unit whose new text it cannot load, and the old process runs on.
+                        let before = trial.units.get(*unit).and_then(|before| before.invocation.as_ref());
+                        let health = health.and_then(|run| match before == Some(&run) {
+                            true => Err("systemd has not restarted it".to_owned()),
+                            false => Ok(run),
+                        });
                         match record.observe(health, elapsed) {
                             Verdict::Passed => {}
                             Verdict::Open => passed = false,
                             Verdict::Failed(why) => faults.push(format!("{unit} {why}: see journalctl -u {unit}")),
                         }
                     }
-                    if passed || !faults.is_empty() {
+                    if !faults.is_empty() || (passed && !self.is_guarded().await) {
                         return Ok((!faults.is_empty()).then(|| faults.join("; ")));
                     }
                 }
             }
+            ensure!(
+                started.elapsed() < trial.terms.deadline + GUARD_PATIENCE,
+                "the guard has not judged the new agent yet"
+            );
             sleep(PERIOD).await;
         }
     }

@@ -1,11 +1,16 @@
 //! The way back: an ordinary plan, whose desired state is what the trial has recorded.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::Result;
 use host::{Digest, NodePath, layout, retry::Retry};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use systemd::UnitName;
 
 use super::{FileBefore, Trial};
 use crate::{
@@ -18,6 +23,7 @@ use crate::{
         resolve::Resolved,
     },
     policy::Policy,
+    probe::Probe,
 };
 
 /// The cluster moves on while we go back, so the old bytes of these may no longer be accepted.
@@ -43,6 +49,9 @@ pub struct Rejected {
     pub attempts: u32,
     /// When it is tried again, unless it changes first.
     pub retry_at: Timestamp,
+    /// The units that were watched, with their probes.
+    #[serde(default)]
+    pub watched: BTreeMap<UnitName, Option<Probe>>,
 }
 
 impl Rejected {
@@ -52,12 +61,18 @@ impl Rejected {
         left.filter(|left| *left <= LONGEST_RETRY)
     }
 
-    fn after(earlier: Option<&Self>, checksum: &str, reason: &str) -> Self {
+    fn after(earlier: Option<&Self>, checksum: &str, reason: &str, trial: &Trial) -> Self {
         let attempts = earlier.filter(|earlier| earlier.checksum == checksum).map_or(0, |earlier| earlier.attempts) + 1;
         let mut retry = Retry::new(FIRST_RETRY, LONGEST_RETRY);
         let delay = (0..attempts.min(10)).fold(FIRST_RETRY, |_, _| retry.delay());
         let retry_at = Timestamp::now().saturating_add(delay).unwrap_or(Timestamp::MAX);
-        Self { checksum: checksum.to_owned(), reason: reason.to_owned(), attempts, retry_at }
+        Self {
+            checksum: checksum.to_owned(),
+            reason: reason.to_owned(),
+            attempts,
+            retry_at,
+            watched: trial.watched.clone(),
+        }
     }
 }
 
@@ -84,7 +99,7 @@ impl Pass<'_> {
         self.restore_units(&trial, &renewed, &mut owed).await?;
 
         let mut next = Ledger {
-            rejected: Some(Rejected::after(self.ledger.rejected.as_ref(), &self.ledger.state.checksum, reason)),
+            rejected: Some(Rejected::after(self.ledger.rejected.as_ref(), &self.ledger.state.checksum, reason, &trial)),
             state: trial.previous,
             trial: None,
             owed,
@@ -148,7 +163,7 @@ impl Pass<'_> {
 
     async fn restore_units(&self, trial: &Trial, renewed: &BTreeSet<NodePath>, owed: &mut Owed) -> Result<()> {
         let command = |verb| Command { verb, cause: "the config is rolled back".to_owned() };
-        for (unit, before) in trial.units.iter().filter(|(unit, _)| **unit != systemd::UnitName::agent()) {
+        for (unit, before) in trial.units.iter().filter(|(unit, _)| **unit != UnitName::agent()) {
             let was_ours = trial.previous.units.contains_key(unit);
             if let Some(enabled) = before.enabled.filter(|_| !was_ours) {
                 owed.links.insert(unit.clone(), if enabled { Link::Reenable } else { Link::Disable });

@@ -20,7 +20,8 @@ use crate::{
         plan::{self, Repairs},
         resolve::{Request, Resolved},
     },
-    cluster::{Access, Api, ApiError, NodeView, Resource, names::annotation},
+    cluster::{Access, Api, ApiError, NodeView, Resource, Secret, names::annotation},
+    config::Config,
     context::Context,
 };
 
@@ -82,6 +83,10 @@ impl Intake {
                 trouble("Waiting", &format_args!("it waits for {}", annotation::RECONCILIATION_DELAY)),
             );
         }
+        if *self.context.node.borrow_and_update() == NodeView::Unknown && (source.serial || pass.needs_import()) {
+            self.gate = Some(Gate::Node);
+            return (Next::Rest, None);
+        }
         let rejected = pass.ledger().rejected.as_ref().filter(|_| !pass.needs_import());
         if rejected.is_some_and(|rejected| rejected.checksum == source.checksum && rejected.rest().is_some()) {
             self.settled = Some(source.clone());
@@ -115,10 +120,7 @@ impl Intake {
         mut request: Request,
     ) -> Result<Option<Gate>> {
         self.context.progress.reached("config received");
-        let view = self.context.node.borrow_and_update().clone();
-        if view == NodeView::Unknown && (source.serial || pass.needs_import()) {
-            return Ok(Some(Gate::Node));
-        }
+        let view = self.context.node.borrow().clone();
         source::fetch_secrets(&self.context, &mut request).await?;
         let mut repairs = Repairs::default();
         if pass.needs_import() {
@@ -134,6 +136,7 @@ impl Intake {
                 return Ok(Some(Gate::Drain));
             }
             self.check_new_ca(&resolved, &owed).await?;
+            self.check_new_secret(&resolved).await?;
             self.needs_turn = source.serial && view.present().is_some() && is_work(&owed, pass.ledger());
             if self.needs_turn && self.turn.borrow_and_update().as_ref() != Some(&source.checksum) {
                 return Ok(Some(Gate::Turn));
@@ -155,6 +158,20 @@ impl Intake {
             }
             _ => Ok(()),
         }
+    }
+
+    /// So would a Secret that we cannot read.
+    async fn check_new_secret(&self, resolved: &Resolved) -> Result<()> {
+        let delivered = resolved.agent_config(&self.context.config_dir).map(|config| config.secret_name);
+        let on_disk =
+            Config::load(&self.context.root, &self.context.config_dir, None).map(|(_, config)| config.secret_name);
+        let in_use = self.context.config.borrow().secret_name.clone();
+        let Some(name) = delivered.filter(|name| *name != in_use && on_disk.ok().as_ref() != Some(name)) else {
+            return Ok(());
+        };
+        let refused =
+            || format!("the agent's new config names the Secret {name}, which it cannot read: correct secretName");
+        self.context.api.get::<Secret>(&name).await.with_context(refused)?.with_context(refused).map(drop)
     }
 
     /// Whether the Secret's config is the one that the ledger has.
@@ -193,7 +210,8 @@ impl Intake {
     /// Whether this node needs the serial Lease, or has to keep it.
     pub fn claim(&self, ledger: &Ledger, source: Option<&Source>) -> Option<Claim> {
         let source = source.filter(|_| self.gate != Some(Gate::Node))?;
-        let is_under_way = ledger.state.checksum == source.checksum && ledger.unfinished;
+        let is_under_way =
+            ledger.unfinished && ledger.applied.as_ref().is_none_or(|it| it.checksum != ledger.state.checksum);
         let is_rejected = ledger.rejected.as_ref().is_some_and(|rejected| rejected.checksum == source.checksum);
         // While a correction cannot be taken up here, the pool stays stopped. A bad `apply --live` stops nobody.
         let is_stuck = ledger.rejected.is_some() && self.settled.as_ref() != Some(source);

@@ -71,7 +71,9 @@ pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Op
         let source = Source::current(&worker.context);
         worker.handshake = Handshake::current(&worker.context);
         worker.context.engine.busy.send_replace(true);
-        let next = match Pass::begin(&machine, &mut memory).await {
+        let begun = Pass::begin(&machine, &mut memory).await;
+        let has_begun = begun.is_ok();
+        let next = match begun {
             Ok(mut pass) => {
                 let next = worker.pass(&machine, &mut pass, source.as_ref()).await;
                 worker.stamp = stamp(&machine.root);
@@ -92,7 +94,7 @@ pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Op
             Next::Rest => None,
         };
         worker.context.engine.busy.send_replace(false);
-        let wake = again.into_iter().chain(worker.intake.wake()).min();
+        let wake = again.into_iter().chain(worker.intake.wake().filter(|_| has_begun)).min();
         if worker.sleep(source.as_ref(), wake).await? || next == Next::Rest {
             retry.reset();
             poll.reset();
@@ -111,12 +113,18 @@ impl Worker {
         }
         self.repair(pass).await;
         self.claim(pass.ledger(), source);
-        let (next, trouble) = self.advance(pass, source).await.unwrap_or_else(|error| {
+        let advanced = self.advance(pass, source).await;
+        // The result of an in-place update has to be on the Node before the checksum is.
+        let is_reportable = advanced.is_ok() || pass.ledger().state.in_place.is_none();
+        let (next, trouble) = advanced.unwrap_or_else(|error| {
             (Next::Retry, Some(Trouble::new("ApplyFailed", &pass.ledger().state.checksum, error)))
         });
         let rolled_back = self.intake.note_rollback(pass.ledger(), source, trouble.as_ref());
         let overridden = self.intake.overridden(pass.ledger(), source);
-        self.publish(Some(pass.ledger()), intake_trouble.or(rolled_back).or(trouble).or(overridden));
+        self.publish(
+            Some(pass.ledger()).filter(|_| is_reportable),
+            intake_trouble.or(rolled_back).or(trouble).or(overridden),
+        );
         self.claim(pass.ledger(), source);
         next.max(intake_next)
     }

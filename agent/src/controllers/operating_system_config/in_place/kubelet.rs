@@ -34,17 +34,16 @@ pub async fn await_health(context: &Context, node: &Node) -> Result<()> {
 /// Has the kubelet trade its certificate for a new one. Every step can be repeated.
 pub async fn bootstrap_again(context: &Context, node: &Node) -> Result<()> {
     let root = &context.root;
-    if let Some((kubeconfig, pem)) =
-        root.read(layout::KUBELET_KUBECONFIG)?.zip(root.read(layout::KUBELET_CLIENT_CERTIFICATE)?)
-    {
-        let mut kubeconfig = yaml::parse(&kubeconfig).ok().filter(|it| it.is_object()).with_context(|| {
-            format!("{} is no kubeconfig: restart the kubelet with a bootstrap token", layout::KUBELET_KUBECONFIG)
-        })?;
+    if let Some(pem) = root.read(layout::KUBELET_CLIENT_CERTIFICATE)? {
         let (config, pem) = (context.config.borrow().clone(), BASE64_STANDARD.encode(pem));
-        let cluster = json!({"server": config.server, "certificate-authority": config.ca_file});
-        kubeconfig["clusters"] = json!([{"name": "default-cluster", "cluster": cluster}]);
-        kubeconfig["users"] =
-            json!([{"name": "default-auth", "user": {"client-certificate-data": pem, "client-key-data": pem}}]);
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "default-cluster", "cluster": {"server": config.server, "certificate-authority": config.ca_file}}],
+            "users": [{"name": "default-auth", "user": {"client-certificate-data": pem, "client-key-data": pem}}],
+            "contexts": [{"name": "default-context", "context": {"cluster": "default-cluster", "user": "default-auth"}}],
+            "current-context": "default-context",
+        });
         root.write(layout::KUBELET_BOOTSTRAP_KUBECONFIG, yaml::to_json(&kubeconfig), 0o600)?;
     }
     ensure!(

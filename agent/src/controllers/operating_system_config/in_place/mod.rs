@@ -4,7 +4,7 @@ mod handshake;
 mod kubelet;
 mod operating_system;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 pub use self::handshake::Handshake;
 use crate::{
@@ -43,6 +43,11 @@ pub async fn advance(context: &Context, pass: &mut Pass<'_>, is_complete: bool) 
     }
     if !is_complete {
         return Ok(Stand::Done);
+    }
+    if left.kubelet != KubeletChanges::default() {
+        // The mirrors and the removals have waited for the kubelet.
+        let waits = pass.finish().await?;
+        ensure!(waits.is_empty(), "{}", waits.join("; "));
     }
     if let Some(stand) = operating_system::update(context, &node, &wanted).await? {
         return Ok(stand);

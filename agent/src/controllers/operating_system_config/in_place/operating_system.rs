@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// It is gone after a reboot, which tells an update that waits for one from an update that was undone by one.
-const RUN_SINCE_BOOT: &str = "/run/gardener-node-agent/os-update-started";
+const RUN_SINCE_BOOT: &str = "/run/gardener-node-agent/os-updated";
 const DEADLINE: Duration = Duration::from_mins(5);
 const PAUSE: Duration = Duration::from_secs(30);
 const OUTPUT_CHARACTERS: usize = 3000;
@@ -42,14 +42,14 @@ pub async fn update(context: &Context, node: &Node, wanted: &InPlace) -> Result<
     let command = wanted.os_update.as_ref().filter(|update| !update.command.is_empty());
     let command =
         command.context("status.inPlaceUpdates.osUpdate.command is missing: the OS extension has to set it")?;
-    root.write(RUN_SINCE_BOOT, "", 0o600)?;
+    root.remove(RUN_SINCE_BOOT)?;
     handshake::note_os_attempt(context, node, desired).await?;
     tracing::info!(running, desired, "Updating the operating system");
     if let Err(reason) = run(command).await {
-        root.remove(RUN_SINCE_BOOT)?;
         handshake::fail(context, node, &reason).await?;
         return Ok(Some(Stand::Failed(reason)));
     }
+    root.write(RUN_SINCE_BOOT, "", 0o600)?;
     Ok(if matches(&running_os_version(root)?, desired)? { None } else { awaits_reboot() })
 }
 
