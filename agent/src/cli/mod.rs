@@ -30,7 +30,7 @@ Examples:
 #[derive(Debug, Parser)]
 #[command(name = "gardener-node-agent", after_help = EXAMPLES)]
 pub struct Cli {
-    /// The directory that holds config-<version>.yaml; the daemon and bootstrap need it
+    /// The directory that holds config-<version>.yaml; the daemon, bootstrap and reset need it
     #[arg(long, global = true, value_name = "DIR")]
     config_dir: Option<PathBuf>,
     /// Print the version and exit
@@ -45,6 +45,8 @@ pub struct Cli {
 enum Command {
     /// Install, enable and start the agent's unit on a new machine
     Bootstrap,
+    /// Remove the Pods, the config and the agent from this machine, so that it can join again
+    Reset,
     /// Check a config, and name every problem with its field
     Validate(validate::Arguments),
     /// Show what applying a config would change, and why each unit would restart
@@ -70,7 +72,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    let is_service = matches!(cli.command, None | Some(Command::Bootstrap));
+    let is_service = matches!(cli.command, None | Some(Command::Bootstrap | Command::Reset));
     cli.run().unwrap_or_else(|error| {
         // Gardener's units send standard output to the console, and expect the reason there.
         let say = if is_service { output::result } else { output::note };
@@ -100,6 +102,11 @@ impl Cli {
         match &self.command {
             None => daemon::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
             Some(Command::Bootstrap) => bootstrap::run(Root::live(), required()?).await.map(|()| ExitCode::SUCCESS),
+            Some(Command::Reset) => {
+                crate::reset::run(&required()?, |stage| output::note(stage)).await?;
+                output::result("This machine has been reset.");
+                Ok(ExitCode::SUCCESS)
+            }
             Some(Command::Guard) => guard::run(Root::live(), config_dir).await.map(|()| ExitCode::SUCCESS),
             Some(Command::Validate(arguments)) => validate::run(arguments),
             Some(Command::Plan(arguments)) => plan::run(arguments, config_dir).await,

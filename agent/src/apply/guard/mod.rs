@@ -27,7 +27,7 @@ const NOTE: &str = "/var/lib/gardener-node-agent/state/guard.json";
 const ENVIRONMENT: &str = "/var/lib/gardener-node-agent/state/guard.env";
 const UNIT_FILE: &str = "/etc/systemd/system/gardener-node-agent-guard.service";
 const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/gardener-node-agent-guard.service";
-const PARTS: [&str; 5] = [NOTE, UNIT_LINK, UNIT_FILE, ENVIRONMENT, PREVIOUS_BINARY];
+pub(crate) const PARTS: [&str; 5] = [NOTE, UNIT_LINK, UNIT_FILE, ENVIRONMENT, PREVIOUS_BINARY];
 /// What the guard needs of our environment to reach the API server.
 const PASSED_ON: [&str; 7] =
     ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy", "KUBECONFIG"];

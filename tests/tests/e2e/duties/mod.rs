@@ -1,3 +1,5 @@
 //! One test for each of the Go agent's duties: see `docs/duties.md`.
 
 pub mod in_place;
+mod machine_life;
+mod reset;

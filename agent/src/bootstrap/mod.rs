@@ -1,12 +1,15 @@
 //! `bootstrap`: hands a new machine over from `gardener-node-init` to the agent's unit. It is safe to repeat.
 
+mod disks;
+mod volume;
+
 use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use host::{Root, durable, layout};
 use systemd::{JobOutcome, Systemd, UnitName, units};
 
@@ -19,20 +22,19 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// Our mode for the unit. An apply writes it with 0600.
 const UNIT_MODE: u32 = 0o644;
 
-/// Installs and starts the agent's unit, and disables that of `gardener-node-init`.
+/// Prepares the data volume, installs and starts the agent's unit, and disables that of `gardener-node-init`.
 pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
     let config_dir = std::path::absolute(config_dir).context("--config-dir is no path")?;
     let (file, config) = Config::load(&root, &config_dir, None)?;
     host::logging::configure(config.log_level, config.log_format);
-    ensure!(
-        config.kubelet_data_volume_size.is_none(),
-        "{}: bootstrap.kubeletDataVolumeSize: this agent cannot prepare a kubelet data volume: remove the field",
-        file.display()
-    );
     durable::create_dirs(&root.follow(Path::new(layout::BASE_DIR).join("tmp"))?)?;
-    write_unit(&root, &config_dir)?;
-
     let (systemd, agent) = (Systemd::system(), UnitName::agent());
+    if let Some(size) = config.kubelet_data_volume_size {
+        let prepared = volume::prepare(&root, &systemd, size).await;
+        prepared.with_context(|| format!("{}: bootstrap.kubeletDataVolumeSize", file.display()))?;
+    }
+
+    write_unit(&root, &config_dir)?;
     systemd.reload().await?;
     systemd.enable(std::slice::from_ref(&agent)).await?;
     // Should the power fail, init has to stay enabled unless the agent is.
