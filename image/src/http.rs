@@ -5,13 +5,16 @@ use std::{error::Error, io, iter, net::IpAddr, time::Duration};
 use anyhow::Context;
 use bytes::Bytes;
 use reqwest::{
-    Client, ClientBuilder, Response, Url,
+    Client, ClientBuilder, Proxy, Response, Url,
     header::{ACCEPT, HeaderMap, LOCATION},
     redirect,
 };
 use rustls::{AlertDescription, CertificateError, ClientConfig};
 
-use crate::error::{Fault, PullError, Result};
+use crate::{
+    error::{Fault, PullError, Result},
+    proxy,
+};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// The longest silence. A pull-through cache may first have to fetch what we ask for.
@@ -20,15 +23,15 @@ const MAX_REDIRECTS: usize = 10;
 /// The limit on manifests and tokens, which are held in memory.
 const MAX_DOCUMENT: usize = 4 << 20;
 
-/// A client for requests that start at `url`. It follows the proxy variables, except for this machine itself.
-pub fn builder(url: &Url, tls: ClientConfig) -> ClientBuilder {
-    let builder = Client::builder()
+/// A client that follows the proxy variables.
+pub fn builder(tls: ClientConfig) -> ClientBuilder {
+    Client::builder()
         .tls_backend_preconfigured(tls)
         .user_agent(concat!("gardener-node-agent/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
         .connect_timeout(CONNECT_DEADLINE)
-        .read_timeout(STALL_DEADLINE);
-    if is_loopback(url) { builder.no_proxy() } else { builder }
+        .read_timeout(STALL_DEADLINE)
+        .proxy(Proxy::custom(|url| proxy::for_server(url.scheme(), url.host_str()?, url.port_or_known_default()?)))
 }
 
 pub fn build(builder: ClientBuilder) -> Result<Client> {

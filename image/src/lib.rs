@@ -13,6 +13,7 @@ mod layer;
 mod logins;
 mod manifest;
 mod output;
+pub mod proxy;
 mod reference;
 mod registry;
 mod tls;

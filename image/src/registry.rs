@@ -138,7 +138,7 @@ impl Session {
             return Ok(client.clone());
         }
         let tls = tls::config(&puller.files, Some(puller.store.clone()), &self.host.tls)?;
-        Ok(self.client.insert(http::build(http::builder(&self.host.url, tls))?).clone())
+        Ok(self.client.insert(http::build(http::builder(tls))?).clone())
     }
 
     async fn get(&mut self, client: &Client, image: &Reference, request: &impl Request) -> Result<Response> {

@@ -27,7 +27,7 @@ pub async fn probe(root: &Root, url: &str, ca_files: &[PathBuf]) -> anyhow::Resu
     let files = Files::new(root, BTreeMap::new());
     let store = ca_files.is_empty().then(|| tls::store(&files));
     let options = tls::Options { cas: ca_files.to_vec(), ..tls::Options::default() };
-    let builder = http::builder(&url, tls::config(&files, store, &options)?).timeout(PROBE_DEADLINE);
+    let builder = http::builder(tls::config(&files, store, &options)?).timeout(PROBE_DEADLINE);
     let client = http::build(if ca_files.is_empty() { builder } else { builder.no_proxy() })?;
     client.get(url.clone()).send().await.map_err(|error| http::explain(&url, &error))?;
     Ok(())
@@ -42,7 +42,7 @@ pub async fn download(root: &Root, url: &str, sha256: Digest, destination: &Path
         let output = outputs.create(destination)?;
         let files = Files::new(root, BTreeMap::new());
         let tls = tls::config(&files, Some(tls::store(&files)), &tls::Options::default())?;
-        let mut response = http::get(&http::build(http::builder(&url, tls))?, url, HeaderMap::new()).await?;
+        let mut response = http::get(&http::build(http::builder(tls))?, url, HeaderMap::new()).await?;
         match response.status() {
             StatusCode::OK => output::check_size(&name, response.content_length().unwrap_or(0))?,
             StatusCode::NOT_FOUND => return Err(Fault::Missing.because("the server has no such file: check the URL")),

@@ -49,7 +49,12 @@ impl ControlPlane {
             others: Vec::new(),
             site: site.clone(),
         };
-        let serving = this.authority.server(&[API_SERVER_NAME, &address.to_string(), "100.64.0.1"]);
+        let serving = this.authority.server(&[
+            API_SERVER_NAME,
+            &address.to_string(),
+            &crate::ipv6_of(address).to_string(),
+            "100.64.0.1",
+        ]);
         let accounts = pki::new_key();
         this.write("ca.crt", this.authority.certificate());
         this.write("ca.key", this.authority.key());

@@ -30,7 +30,7 @@ pub struct Registry {
 impl Registry {
     pub(crate) fn start(site: &Arc<Site>, address: Ipv4Addr, login: bool) -> Self {
         let authority = Authority::new("testbed-registry");
-        let serving = authority.server(&[REGISTRY_NAME, &address.to_string()]);
+        let serving = authority.server(&[REGISTRY_NAME, &address.to_string(), &crate::ipv6_of(address).to_string()]);
         let directory = site.directory(address, 0o700);
         let mut config = json!({
             "version": "0.1",

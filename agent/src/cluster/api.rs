@@ -18,8 +18,6 @@ use super::{
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The longest answer, or line of a watch, that we read.
 pub(super) const ANSWER_LIMIT: usize = 64 << 20;
-/// The longest `Retry-After` that we obey, in seconds.
-const RETRY_AFTER_LIMIT: u64 = 120;
 const USER_AGENT: &str = concat!("gardener-node-agent/", env!("CARGO_PKG_VERSION"));
 const JSON: &str = "application/json";
 
@@ -249,9 +247,8 @@ impl Api {
             return Err(connection.rejection());
         }
         let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        let retry_after = seconds.map(|seconds| Duration::from_secs(seconds.min(RETRY_AFTER_LIMIT)));
         let message = status["message"].as_str().or(head.status.canonical_reason()).unwrap_or_default();
-        Err(ApiError::from_status(code, message, retry_after))
+        Err(ApiError::from_status(code, message, seconds))
     }
 }
 

@@ -1,10 +1,10 @@
 //! The transport: TLS, proxies, and noticing a connection that has gone silent.
 
-use std::{net::IpAddr, time::Duration};
+use std::{error::Error, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use http::{HeaderValue, Uri};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::{
     client::{
         legacy::{
@@ -21,11 +21,14 @@ use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
+use tokio::time::timeout;
 use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
 
-use super::{Access, ApiError, Token, access::with_scheme, names};
+use super::{Access, ApiError, Token, access::with_scheme, error::root_cause, names};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// For the proxy and TLS as well. The pool goes on connecting after the request that asked for it has left.
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(20);
 /// After this much silence we ask for a sign of life: an HTTP/2 ping, which passes proxies and is no API request, and
 /// a TCP probe for servers that speak only HTTP/1. A beating heart keeps both from being sent.
 const PROBE_AFTER: Duration = Duration::from_secs(25);
@@ -56,14 +59,17 @@ impl Connection {
         tcp.set_keepalive_interval(Some(PROBE_INTERVAL));
         tcp.set_keepalive_retries(Some(PROBES));
         tcp.set_tcp_user_timeout(Some(PROBE_AFTER + PROBE_INTERVAL * PROBES));
-        let tcp = match proxy(&access, &uri)? {
-            None => BoxCloneSyncService::new(tcp.map_err(BoxError::from)),
+        let proxy = proxy(&access, &uri)?;
+        let tcp = match &proxy {
+            None => BoxCloneSyncService::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
             Some(proxy) => {
-                let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp);
+                let to_proxy = HttpsConnector::from((tcp, image::proxy::tls_config()?));
+                let mut tunnel = Tunnel::new(proxy.uri().clone(), to_proxy);
                 if let Some(login) = proxy.basic_auth() {
                     tunnel = tunnel.with_auth(login.clone());
                 }
-                BoxCloneSyncService::new(tunnel.map_err(BoxError::from))
+                let name = proxy.uri().authority().map(ToString::to_string).unwrap_or_default();
+                BoxCloneSyncService::new(tunnel.map_err(move |error| through_proxy(&name, &error)))
             }
         };
 
@@ -72,13 +78,16 @@ impl Connection {
             let name = ServerName::try_from(name.clone()).context("tls-server-name is no host name: correct it")?;
             tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name));
         }
+        let connector = tls.enable_all_versions().wrap_connector(tcp).map_future(|connecting| {
+            Box::pin(async { timeout(HANDSHAKE_DEADLINE, connecting).await.map_err(|_| "no answer to the handshake")? })
+        });
         let http = legacy::Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
             .http2_keep_alive_interval(PROBE_AFTER)
             .http2_keep_alive_timeout(PROBE_INTERVAL * PROBES)
             .http2_keep_alive_while_idle(true)
-            .build::<_, kube::client::Body>(tls.enable_all_versions().wrap_connector(tcp));
+            .build::<_, kube::client::Body>(connector);
         Ok(Self { client: kube::Client::new(http, names::NAMESPACE), access, server })
     }
 
@@ -110,19 +119,19 @@ impl Connection {
 }
 
 fn proxy(access: &Access, server: &Uri) -> Result<Option<Intercept>> {
-    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let proxy = match &access.proxy_url {
-        Some(url) => {
-            let proxy = Matcher::builder().all(url.clone()).build().intercept(server);
-            Some(proxy.context("proxy-url is no URL: correct it")?)
-        }
-        // As in Go, the environment's proxy is not for this machine itself.
-        None if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) => None,
-        None => Matcher::from_env().intercept(server),
+    let (host, port) = (server.host().unwrap_or_default(), server.port_u16().unwrap_or(443));
+    let Some(url) = access.proxy_url.clone().or_else(|| image::proxy::for_server("https", host, port)) else {
+        return Ok(None);
     };
-    let supported = proxy.as_ref().is_none_or(|proxy| proxy.uri().scheme_str() == Some("http"));
-    ensure!(supported, "the proxy for the API server is not supported: use an http:// proxy, or set NO_PROXY");
-    Ok(proxy)
+    let source = if access.proxy_url.is_some() { "the kubeconfig's proxy-url" } else { "HTTPS_PROXY" };
+    let proxy = Matcher::builder().all(url).build().intercept(server);
+    let proxy = proxy.filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https")));
+    proxy.map(Some).with_context(|| format!("{source} is not supported: write http://HOST:PORT or https://HOST:PORT"))
+}
+
+/// Only text, so that trouble with the proxy's certificate is not taken for the API server's.
+fn through_proxy(proxy: &str, error: &(dyn Error + 'static)) -> BoxError {
+    format!("{}, through the proxy {proxy}", root_cause(error)).into()
 }
 
 fn tls_config(access: &Access) -> Result<ClientConfig> {
@@ -144,6 +153,9 @@ fn tls_config(access: &Access) -> Result<ClientConfig> {
         .context("the client certificate and its key are no usable pair")
 }
 
+/// Each block is read by itself, so that a damaged one does not hide those behind it.
 fn certificates(pem: &[u8]) -> impl Iterator<Item = CertificateDer<'static>> {
-    CertificateDer::pem_slice_iter(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)).map_while(Result::ok)
+    let starts: Vec<_> = (0..pem.len()).filter(|start| pem[*start..].starts_with(b"-----BEGIN ")).collect();
+    let ends = starts.clone().into_iter().skip(1).chain([pem.len()]);
+    starts.into_iter().zip(ends).filter_map(|(start, end)| CertificateDer::from_pem_slice(&pem[start..end]).ok())
 }

@@ -51,6 +51,8 @@ pub enum ApiError {
 
 /// The most characters of a server's message that we pass on.
 const MESSAGE_LIMIT: usize = 500;
+/// The longest `Retry-After` that we obey, in seconds.
+const RETRY_AFTER_LIMIT: u64 = 120;
 
 impl ApiError {
     /// How long the server asked us to stay away. Add it to your own jittered delay.
@@ -61,7 +63,8 @@ impl ApiError {
         }
     }
 
-    pub(super) fn from_status(code: u16, message: &str, retry_after: Option<Duration>) -> Self {
+    pub(super) fn from_status(code: u16, message: &str, retry_seconds: Option<u64>) -> Self {
+        let retry_after = retry_seconds.map(|seconds| Duration::from_secs(seconds.min(RETRY_AFTER_LIMIT)));
         let message = one_line(message).chars().take(MESSAGE_LIMIT).collect();
         match code {
             403 => Self::Forbidden(message),
@@ -80,14 +83,7 @@ impl ApiError {
 
     pub(super) fn from_transport(server: &str, error: &(dyn Error + 'static)) -> Self {
         let server = server.to_owned();
-        let mut cause = error;
-        // An I/O error's `source` skips the error that it wraps.
-        while let Some(deeper) = match cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
-            Some(wrapped) => Some(wrapped as &(dyn Error + 'static)),
-            None => cause.source(),
-        } {
-            cause = deeper;
-        }
+        let cause = root_cause(error);
         match cause.downcast_ref() {
             Some(rustls::Error::InvalidCertificate(problem)) => Self::from_server_certificate(server, problem),
             Some(rustls::Error::AlertReceived(
@@ -111,4 +107,16 @@ impl ApiError {
         };
         Self::NotValidNow { whose: "the API server's", now: Timestamp::now(), window }
     }
+}
+
+pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    let mut cause = error;
+    // An I/O error's `source` skips the error that it wraps.
+    while let Some(deeper) = match cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        Some(wrapped) => Some(wrapped as &(dyn Error + 'static)),
+        None => cause.source(),
+    } {
+        cause = deeper;
+    }
+    cause
 }

@@ -87,6 +87,79 @@ async fn a_watch_resumes_relists_and_follows_a_swap() {
 }
 
 #[tokio::test]
+async fn a_new_connection_lists_after_an_unanswered_watch_and_still_obeys_a_pause() {
+    let fake = Fake::start().await;
+    let (api, selector, view) = (fake.api(), Selector::name("osc"), Sender::new(SecretView::Unknown));
+    scenario(watch::run::<Secret, _>(&api, &selector, &fake.progress, &view), async {
+        fake.expect("GET ").await.list(&[]);
+        let _unanswered = fake.expect("watch=true").await;
+        api.reconnect().unwrap();
+        let call = fake.expect("GET ").await;
+        assert!(!call.line.contains("watch=true"), "{}", call.line);
+        call.list(&[]);
+
+        let (stream, throttled) = (fake.expect("watch=true").await.stream(), Instant::now());
+        stream.event("ERROR", json!({"code": 429, "details": {"retryAfterSeconds": 2}}));
+        fake.waits_for("throttled").await;
+        api.reconnect().unwrap();
+        fake.expect("GET ").await;
+        assert!(throttled.elapsed() >= Duration::from_secs(2));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_watch_outlasts_hours_without_a_control_plane() {
+    let fake = Fake::start().await;
+    let (api, selector, view) = (fake.api(), Selector::name("osc"), Sender::new(SecretView::Unknown));
+    let secret = |uid| [json!({"metadata": {"name": "osc", "uid": uid}})];
+    let uid = || view.borrow().present().unwrap().metadata.uid.clone();
+    let script = async {
+        fake.expect("GET ").await.list(&secret("before"));
+        let mut call = fake.expect("watch=true").await;
+        tokio::time::pause();
+        // Left to itself, a paused clock would leap past the deadlines of requests under way.
+        let clock = tokio::spawn(async {
+            loop {
+                tokio::time::advance(Duration::from_millis(100)).await;
+            }
+        });
+        let (began, mut pauses) = (tokio::time::Instant::now(), Vec::new());
+        while began.elapsed() < Duration::from_hours(3) {
+            let failed = tokio::time::Instant::now();
+            call.fail(503);
+            call = fake.expect("GET ").await;
+            pauses.push(failed.elapsed().as_secs());
+            assert_eq!(uid(), "before");
+        }
+        clock.abort();
+        tokio::time::resume();
+        assert!(pauses[10..].iter().all(|pause| (8..60).contains(pause)), "{pauses:?}");
+        assert!(pauses[10..].iter().collect::<std::collections::BTreeSet<_>>().len() > 3, "no jitter: {pauses:?}");
+        call.list(&secret("after"));
+        fake.expect("watch=true").await;
+        assert_eq!(uid(), "after");
+    };
+    tokio::select! {
+        never = watch::run::<Secret, _>(&api, &selector, &fake.progress, &view) => match never {},
+        () = script => {}
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_certificate_hides_no_other_of_the_bundle() {
+    let fake = Fake::start().await;
+    let (other, own) = (new_ca().pem(), fake.ca.pem());
+    for bundle in
+        [other.replace("MII", "%") + &own, other[..100].to_owned() + &own, format!("\u{feff}{}{other}", own.trim())]
+    {
+        let api = Api::new(Access { ca: bundle.into(), ..fake.api().access() }).unwrap();
+        let answer = async { fake.expect("GET /version").await.reply(json!({"gitVersion": "v1"})) };
+        assert_eq!(tokio::join!(api.version(), answer).0.unwrap(), "v1");
+    }
+}
+
+#[tokio::test]
 async fn a_replaced_token_and_restarts_lead_to_one_request_and_a_kubeconfig() {
     let fake = Fake::start().await;
     let config = fake.config();

@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use serde::Deserialize;
 use tokio::{
     sync::watch::Sender,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -111,14 +111,29 @@ where
     V: From<Vec<Arc<T>>> + PartialEq,
 {
     let wait = Wait { progress, topic: format!("watch {} {selector}", T::KIND.plural) };
-    let mut watcher = Watcher { api, selector, view, wait, objects: BTreeMap::new(), version: None };
+    let mut watcher = Watcher {
+        api,
+        selector,
+        view,
+        wait,
+        objects: BTreeMap::new(),
+        version: None,
+        opened: None,
+        not_before: Instant::now(),
+    };
     let mut retry = Retry::new(FIRST_RETRY, LONGEST_RETRY);
     let mut swaps = api.swaps();
     loop {
+        let access = api.access();
         // The watcher changes only between awaits, and a new watch repeats a half-read event.
         tokio::select! {
             () = watcher.round(&mut retry) => {}
-            _ = swaps.changed() => {}
+            _ = swaps.changed() => {
+                // A connection was given up before it answered: that is a failure too, and calls for a list.
+                if watcher.opened.is_none() && api.access() == access {
+                    watcher.version = None;
+                }
+            }
         }
     }
 }
@@ -143,6 +158,10 @@ struct Watcher<'a, T, V> {
     objects: BTreeMap<(String, String), Arc<T>>,
     /// Where to resume; `None` asks for a list.
     version: Option<String>,
+    /// When the server accepted this round's watch.
+    opened: Option<Instant>,
+    /// The end of the server's `Retry-After`, which holds for a new connection too.
+    not_before: Instant,
 }
 
 #[derive(Deserialize)]
@@ -159,14 +178,24 @@ struct Head {
     metadata: Metadata,
     code: u16,
     message: String,
+    details: Details,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Details {
+    retry_after_seconds: Option<u64>,
 }
 
 impl<T: Resource, V: From<Vec<Arc<T>>> + PartialEq> Watcher<'_, T, V> {
     /// One watch, and the pause after it.
     async fn round(&mut self, retry: &mut Retry) {
-        let mut opened = None;
-        let outcome = self.follow(&mut opened).await;
-        let mut pause = match opened.is_some_and(|opened| opened.elapsed() >= STEADY) {
+        self.opened = None;
+        if self.not_before > Instant::now() {
+            sleep_until(self.not_before + anywhere_in(RETURN)).await;
+        }
+        let outcome = self.follow().await;
+        let mut pause = match self.opened.is_some_and(|opened| opened.elapsed() >= STEADY) {
             true => {
                 retry.reset();
                 anywhere_in(RETURN)
@@ -176,6 +205,7 @@ impl<T: Resource, V: From<Vec<Arc<T>>> + PartialEq> Watcher<'_, T, V> {
         if let Err(error) = outcome {
             // The server may come back from a backup, and would then never reach our version.
             self.version = None;
+            self.not_before = Instant::now() + error.retry_after();
             pause += error.retry_after();
             if error != ApiError::Gone {
                 let may_be_missing = matches!(error, ApiError::Forbidden(_)) && T::KIND.name == Secret::KIND.name;
@@ -188,14 +218,14 @@ impl<T: Resource, V: From<Vec<Arc<T>>> + PartialEq> Watcher<'_, T, V> {
         sleep(pause).await;
     }
 
-    async fn follow(&mut self, opened: &mut Option<Instant>) -> Result<(), ApiError> {
+    async fn follow(&mut self) -> Result<(), ApiError> {
         let version = match self.version.clone() {
             Some(version) => version,
             None => self.list().await?,
         };
         let length = anywhere_in(LENGTH);
         let body = self.api.open_watch(&T::KIND, self.selector, &version, length).await?;
-        *opened = Some(Instant::now());
+        self.opened = Some(Instant::now());
         self.wait.progress.settled(&self.wait.topic);
         let ended = timeout(length + GRACE, self.read(body)).await;
         ended.unwrap_or_else(|_| Err(ApiError::TimedOut { server: self.api.server() }))
@@ -236,7 +266,7 @@ impl<T: Resource, V: From<Vec<Arc<T>>> + PartialEq> Watcher<'_, T, V> {
             "DELETED" => {
                 self.objects.remove(&key(&head.metadata));
             }
-            "ERROR" => return Err(ApiError::from_status(head.code, &head.message, None)),
+            "ERROR" => return Err(ApiError::from_status(head.code, &head.message, head.details.retry_after_seconds)),
             _ => {}
         }
         self.version = Some(head.metadata.resource_version);

@@ -10,6 +10,7 @@ mod drift;
 mod duties;
 mod files;
 mod join;
+mod network;
 mod pacing;
 mod registry;
 mod rollback;
