@@ -130,6 +130,10 @@ pub fn explain(url: &Url, error: &reqwest::Error) -> PullError {
             (Fault::LoginRejected, "refuses our client certificate: check `client` in hosts.toml".into())
         }
         Some(InvalidMessage(_)) => (Fault::Unreachable, "speaks no TLS: give its address with http://".into()),
+        // In a tunnel, reqwest takes the brackets for part of the server's name.
+        _ if authority(url).starts_with('[') && root_cause(error) == "Invalid Server Name" => {
+            (Fault::Unreachable, "is an IPv6 address behind a proxy: use a host name, or add it to NO_PROXY".into())
+        }
         _ if error.is_timeout() => (Fault::Unreachable, "is silent: check the network and the proxy".into()),
         _ => (Fault::Unreachable, format!("({}): check the address, the network and the proxy", root_cause(error))),
     };

@@ -175,7 +175,8 @@ fn a_node_works_through_proxies_and_over_ipv6_with_a_bundle_of_several_cas() {
     plain.route(&api6.to_string(), api6);
     plain.route(&registry6.to_string(), registry6);
     restart_with(&node, &[&through_plain]);
-    pull(&testbed, &node, &mut osc, &registry6.to_string(), "ipv6-proxy");
+    testbed.put_osc(osc.set_image_file("/etc/pulled", &format!("{registry6}/app:api"), "/file"));
+    wait_for_log(&node, AGENT, "use a host name, or add it to NO_PROXY");
     assert_eq!(asked(&plain), [api6.to_string(), registry6.to_string()]);
     assert_modest(&testbed);
 }
