@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use host::{NodePath, Root, root::if_present};
 
-use super::Config;
+use super::{Config, SecretOverride};
 
 impl Config {
     /// Reads the file that the OSC has `named` if it exists, else the config in `dir` that was written last.
@@ -21,7 +21,10 @@ impl Config {
         };
         let bytes =
             root.read(&path)?.with_context(|| format!("{} has just been removed: try again", path.display()))?;
-        let config = Self::decode(&bytes).with_context(|| path.display().to_string())?;
+        let mut config = Self::decode(&bytes).with_context(|| path.display().to_string())?;
+        if let Some(saved) = SecretOverride::load(root) {
+            config.secret_name = saved.secret_name;
+        }
         Ok((path, config))
     }
 }

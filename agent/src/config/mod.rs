@@ -1,6 +1,7 @@
 //! The agent's own settings: Gardener's `NodeAgentConfiguration`, validated and with defaults filled in.
 
 mod find;
+mod secret_override;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,7 @@ use host::{
     logging::{Format, Level},
 };
 
-pub use self::find::is_config_file;
+pub use self::{find::is_config_file, secret_override::SecretOverride};
 use crate::{
     fields::{Field, Findings, Problem, Problems},
     yaml,
@@ -59,6 +60,8 @@ pub struct Config {
     pub kubelet_data_volume_size: Option<u64>,
     /// The Secret in `kube-system` that holds the OSC.
     pub secret_name: String,
+    /// The one that the file names, which differs under a [`SecretOverride`].
+    pub secret_name_in_file: String,
     /// Such as `1.35.0`, without a `v`.
     pub kubernetes_version: String,
     /// How often the OSC is looked at with no event.
@@ -90,7 +93,7 @@ impl Config {
         let document = yaml::parse(bytes)?;
         let findings = Findings::default();
         let config = Self::read(&findings.read(&document).section(TOP_FIELDS));
-        Ok(Self { warnings: findings.finish()?, ..config })
+        Ok(Self { warnings: findings.finish()?, secret_name_in_file: config.secret_name.clone(), ..config })
     }
 
     fn read(top: &Field) -> Self {
@@ -127,6 +130,7 @@ impl Config {
                 .required("the name of the Secret that holds the OSC")
                 .unwrap_or_default()
                 .into(),
+            secret_name_in_file: String::new(),
             kubernetes_version: kubernetes_version(&osc.get("kubernetesVersion")).unwrap_or_default(),
             sync_period: period(&osc.get("syncPeriod"), 15).unwrap_or(Duration::from_mins(10)),
             tokens: tokens(token.get("syncConfigs")),

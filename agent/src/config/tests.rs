@@ -34,6 +34,7 @@ fn zero_values_ask_for_defaults() {
         ca_file: layout::CLUSTER_CA.into(),
         kubelet_data_volume_size: None,
         secret_name: "pool".into(),
+        secret_name_in_file: "pool".into(),
         kubernetes_version: "1.35.0".into(),
         sync_period: Duration::from_secs(600),
         tokens: vec![TokenSync { secret_name: "shipper".into(), path: "/var/token".parse().unwrap() }],

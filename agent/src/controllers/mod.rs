@@ -4,8 +4,14 @@
 //! `Ok` is a wanted restart.
 
 pub mod drift;
+pub mod health;
 pub mod heartbeat;
+pub mod node_status;
 pub mod operating_system_config;
+pub mod restart;
+pub mod secret_name;
+pub mod token;
+pub mod unit_check;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::select_all};
@@ -18,6 +24,12 @@ pub async fn run(context: Context) -> Result<()> {
         heartbeat::run(context.clone()).boxed_local(),
         drift::run(context.clone()).boxed_local(),
         operating_system_config::run(context.clone()).boxed_local(),
+        secret_name::run(context.clone()).boxed_local(),
+        token::run(context.clone()).boxed_local(),
+        restart::run(context.clone()).boxed_local(),
+        health::run(context.clone()).boxed_local(),
+        node_status::run(context.clone()).boxed_local(),
+        unit_check::run(context.clone()).boxed_local(),
     ];
     select_all(controllers).await.0
 }

@@ -6,6 +6,7 @@ use super::{CONTROLLER, TOPIC};
 use crate::{
     apply::{JobReport, Observer, ledger::Verb},
     context::Context,
+    controllers::token,
 };
 
 pub struct Narrator<'a>(pub &'a Context);
@@ -13,9 +14,11 @@ pub struct Narrator<'a>(pub &'a Context);
 impl Observer for Narrator<'_> {
     async fn placed(&self) {
         self.0.progress.reached("files written");
+        let earlier = self.0.config.borrow().clone();
         if let Err(error) = self.0.reload().await {
             tracing::warn!("Going on with the config and the credentials as they were: {error:#}");
         }
+        token::provide(self.0, &earlier.tokens).await;
     }
 
     fn ran(&self, job: &JobReport) {

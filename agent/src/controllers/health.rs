@@ -1,0 +1,200 @@
+//! Restarts containerd or the kubelet after a minute of failed probes, unless something else is responsible for it.
+//!
+//! In: the probes; after a failure also the unit's state and the ledger. Out: restarts and Events. The API server has
+//! no say in it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use systemd::{UnitName, UnitState};
+use tokio::time::{Instant, sleep};
+
+use super::restart::restart;
+use crate::{
+    apply::{ledger::Ledger, store::Store},
+    context::Context,
+    probe::Probe,
+};
+
+pub(super) const CONTROLLER: &str = "health-check";
+pub(super) const ACTION: &str = "HealthCheck";
+pub(super) const PERIOD: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_mins(1);
+
+/// Whose business a unit is that fails its probe.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Charge {
+    /// systemd is starting or stopping it, or the config does not want it to run.
+    NotOurs,
+    /// An apply is under way, which may or may not be about it.
+    Later,
+    /// Ours, in the run with this id.
+    Ours(String),
+}
+
+#[derive(Debug, PartialEq)]
+enum Step {
+    Nothing,
+    Warn,
+    Restart,
+}
+
+/// The run that has failed every probe, and since when.
+#[derive(Default)]
+struct Failure(Option<(String, Instant)>);
+
+impl Failure {
+    fn goes_on(&mut self, charge: Charge) -> Step {
+        match (charge, &self.0) {
+            // Passes can come every few seconds for days, so they must not set the clock back.
+            (Charge::Later, _) => Step::Nothing,
+            (Charge::NotOurs, _) => {
+                self.0 = None;
+                Step::Nothing
+            }
+            (Charge::Ours(run), Some((known, since))) if run == *known => {
+                if since.elapsed() < PATIENCE {
+                    return Step::Nothing;
+                }
+                self.0 = None;
+                Step::Restart
+            }
+            (Charge::Ours(run), _) => {
+                self.0 = Some((run, Instant::now()));
+                Step::Warn
+            }
+        }
+    }
+}
+
+/// Checks for as long as there is a Node.
+pub async fn run(mut context: Context) -> Result<()> {
+    let (mut containerd, mut kubelet) = (Failure::default(), Failure::default());
+    loop {
+        sleep(PERIOD).await;
+        if context.node.borrow().present().is_none() {
+            (containerd, kubelet) = Default::default();
+            context.node.wait_for(|view| view.present().is_some()).await?;
+            continue;
+        }
+        tokio::join!(
+            check(&context, UnitName::containerd(), Probe::Cri, &mut containerd),
+            check(&context, UnitName::kubelet(), Probe::KUBELET, &mut kubelet),
+        );
+    }
+}
+
+async fn check(context: &Context, unit: UnitName, probe: Probe, failure: &mut Failure) {
+    let name = unit.as_str().trim_end_matches(".service");
+    let Err(fault) = probe.ask().await else {
+        if failure.0.take().is_some() {
+            tracing::info!("{name} is healthy again");
+            context.events.normal(CONTROLLER, name, ACTION, &format!("{name} is healthy again"));
+        }
+        return;
+    };
+    match failure.goes_on(charge(context, &unit).await) {
+        Step::Nothing => tracing::debug!("{name} is unhealthy: {fault:#}"),
+        Step::Warn => warn(context, name, &format!("{name} is unhealthy: {fault:#}")),
+        Step::Restart => {
+            warn(context, name, &format!("Restarting {name}, which has been unhealthy for a minute: {fault:#}"));
+            if let Err(error) = restart(&context.systemd, &unit).await {
+                warn(context, name, &format!("The restart of {unit} failed: {error:#}"));
+            }
+        }
+    }
+}
+
+pub(super) fn warn(context: &Context, reason: &str, note: &str) {
+    tracing::warn!("{note}");
+    context.events.warning(CONTROLLER, reason, ACTION, note);
+}
+
+/// Act on the answer at once: it holds only until an apply begins.
+pub(super) async fn charge(context: &Context, unit: &UnitName) -> Charge {
+    let look = async {
+        let state = context.systemd.state(unit).await?;
+        let store = Store::of(&context.root)?;
+        let ledger = store.ledger()?.unwrap_or_default();
+        let is_applying = *context.engine.busy.borrow() || store.is_locked();
+        anyhow::Ok(judge(unit, state, &ledger, is_applying))
+    };
+    look.await.unwrap_or_else(|error| {
+        tracing::warn!("Leaving {unit} alone for now: {error:#}");
+        Charge::Later
+    })
+}
+
+fn judge(unit: &UnitName, state: UnitState, ledger: &Ledger, is_applying: bool) -> Charge {
+    let is_moving = state.has_job || matches!(state.active_state.as_str(), "activating" | "deactivating");
+    let is_unwanted = ledger.state.units.get(unit).is_some_and(|spec| spec.stop || !spec.enable);
+    if is_moving || is_unwanted || state.load_state != "loaded" || ledger.owed.commands.contains_key(unit) {
+        Charge::NotOurs
+    // Between two processes of a self-update nobody holds the lock, but the guard watches the open trial.
+    } else if is_applying || ledger.trial.is_some() {
+        Charge::Later
+    } else {
+        Charge::Ours(state.invocation_id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    /// One letter for each failed probe: the run, `-` for a unit that is not ours, or `?` during an apply.
+    async fn steps(looks: &str) -> String {
+        let (mut failure, mut steps) = (Failure::default(), String::new());
+        for look in looks.chars() {
+            let charge = match look {
+                '-' => Charge::NotOurs,
+                '?' => Charge::Later,
+                run => Charge::Ours(run.into()),
+            };
+            steps.push(match failure.goes_on(charge) {
+                Step::Nothing => '.',
+                Step::Warn => 'w',
+                Step::Restart => 'R',
+            });
+            sleep(PERIOD).await;
+        }
+        steps
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_minute_of_one_runs_failure_brings_a_restart() {
+        assert_eq!(steps("aaabbb").await, "w.Rw.R");
+        assert_eq!(steps("aabbcc").await, "w.w.w.");
+        assert_eq!(steps("aa---aaa").await, "w....w.R");
+        assert_eq!(steps("??a???a").await, "..w...R");
+        assert_eq!(steps("aa??bb").await, "w...w.");
+    }
+
+    #[test]
+    fn a_unit_is_left_to_whoever_is_busy_with_it() {
+        let spec = |enable, stop| {
+            let spec = json!({"enable": enable, "stop": stop, "install": host::Digest::of(""), "filePaths": [], "expectedOn": true});
+            json!({"state": {"units": {"kubelet.service": spec}}})
+        };
+        let owed = json!({"owed": {"commands": {"kubelet.service": {"verb": "restart", "cause": ""}}}});
+        let ours = Charge::Ours(String::new());
+        for (load, active, has_job, ledger, is_applying, expected) in [
+            ("loaded", "active", false, spec(true, false), false, &ours),
+            ("loaded", "failed", false, json!({}), false, &ours),
+            ("loaded", "active", false, json!({}), true, &Charge::Later),
+            ("loaded", "activating", false, json!({}), false, &Charge::NotOurs),
+            ("loaded", "inactive", true, json!({}), false, &Charge::NotOurs),
+            ("masked", "inactive", false, json!({}), false, &Charge::NotOurs),
+            ("loaded", "inactive", false, spec(true, true), false, &Charge::NotOurs),
+            ("loaded", "inactive", false, spec(false, false), false, &Charge::NotOurs),
+            ("loaded", "failed", false, owed, false, &Charge::NotOurs),
+        ] {
+            let state =
+                UnitState { load_state: load.into(), active_state: active.into(), has_job, ..Default::default() };
+            let found = judge(&UnitName::kubelet(), state, &from_value(ledger.clone()).unwrap(), is_applying);
+            assert_eq!(found, *expected, "{load} {active} {ledger}");
+        }
+    }
+}
