@@ -163,8 +163,8 @@ impl Intake {
     /// So would a Secret that we cannot read.
     async fn check_new_secret(&self, resolved: &Resolved) -> Result<()> {
         let delivered = resolved.agent_config(&self.context.config_dir).map(|config| config.secret_name);
-        let on_disk =
-            Config::load(&self.context.root, &self.context.config_dir, None).map(|(_, config)| config.secret_name);
+        let on_disk = Config::load(&self.context.root, &self.context.config_dir, None)
+            .map(|(_, config)| config.secret_name_in_file);
         let in_use = self.context.config.borrow().secret_name.clone();
         let Some(name) = delivered.filter(|name| *name != in_use && on_disk.ok().as_ref() != Some(name)) else {
             return Ok(());
