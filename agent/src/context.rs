@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use crate::{
     apply::{go_agent, plan::Repairs, store::Store},
-    cluster::{Api, NodeView, SecretView, credentials, events::Recorder},
+    cluster::{Api, NodeView, SecretView, credentials, events::Recorder, stored},
     config::Config,
 };
 
@@ -81,9 +81,21 @@ impl Context {
         self.reload().await
     }
 
+    /// Finds other credentials if the cluster rejects those in use, and puts them to use.
+    pub async fn recover_credentials(&self) -> Result<()> {
+        let _only_one = self.engine.renewal.lock().await;
+        self.reload().await?;
+        let config = self.config.borrow().clone();
+        credentials::recover(&self.root, &config, &self.api, &self.progress).await?;
+        self.reload().await
+    }
+
     /// Reads the config, the CA bundle and the kubeconfig again, and puts to use what changed. An error changes nothing.
     pub async fn reload(&self) -> Result<()> {
         let (file, config) = load_config(&self.root, &self.config_dir)?;
+        if config.kubeconfig.is_none() {
+            stored::mend(&self.root)?;
+        }
         let access = credentials::load(&self.root, &config)?
             .with_context(|| format!("{} is missing: restore it", layout::AGENT_KUBECONFIG))?;
         if self.api.swap(access)? {

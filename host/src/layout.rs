@@ -14,6 +14,10 @@ pub const ZONE: &str = "/var/lib/gardener-node-agent/zone";
 pub const BOOTSTRAP_TOKEN: &str = "/var/lib/gardener-node-agent/credentials/bootstrap-token";
 /// The agent's own kubeconfig.
 pub const AGENT_KUBECONFIG: &str = "/var/lib/gardener-node-agent/credentials/kubeconfig";
+/// A second copy of it, against damage.
+pub const AGENT_KUBECONFIG_COPY: &str = "/var/lib/gardener-node-agent/credentials/kubeconfig.copy";
+/// The one before it, in case the cluster rejects the newer certificate.
+pub const AGENT_KUBECONFIG_PREVIOUS: &str = "/var/lib/gardener-node-agent/credentials/kubeconfig.previous";
 /// The Go agent's record of the applied config, which we keep for it.
 pub const LAST_APPLIED: &str = "/var/lib/gardener-node-agent/last-applied-osc.yaml";
 /// The Go agent's list of the work that is left.

@@ -210,6 +210,29 @@ impl Testbed {
         self.control_plane.start_api_server(&self.admin);
     }
 
+    /// Makes the API server take client certificates of these CAs alone, and waits until it takes each.
+    pub fn trust_clients_of(&self, authorities: &[&Authority]) {
+        self.control_plane.trust_clients_of(authorities);
+        for authority in authorities {
+            let client = self.client_for(&self.control_plane.kubeconfig(authority.client("probe", "probes").as_user()));
+            crate::wait_for("the API server to trust a CA", crate::DEADLINE, || {
+                self.block_on(client.apiserver_version())
+            });
+        }
+    }
+
+    /// Makes the controller manager sign with `authority`, within moments.
+    pub fn sign_with(&self, authority: &Authority) {
+        self.control_plane.sign_with(authority);
+    }
+
+    /// Restarts the API server, which then shows nodes a certificate of `authority`.
+    pub fn serve_nodes_with(&self, authority: &Authority) {
+        self.stop_api_server();
+        self.control_plane.serve_nodes_with(authority);
+        self.start_api_server();
+    }
+
     /// Every request of `user` so far, from the audit log. A request is logged just after its answer.
     pub fn requests(&self, user: &str) -> Vec<Request> {
         audit::requests(&self.directory().join("audit.log"), user)

@@ -28,6 +28,8 @@ pub const API_SERVER_NAME: &str = "api.demo.cluster.test";
 pub(crate) struct ControlPlane {
     pub address: Ipv4Addr,
     pub authority: Authority,
+    /// Signs for the testbed's own clients, which so outlive a rotation of the cluster's CA.
+    pub staff: Authority,
     pub directory: PathBuf,
     pub api_server_flags: Vec<String>,
     api_server: Mutex<Option<Daemon>>,
@@ -42,6 +44,7 @@ impl ControlPlane {
         let this = Self {
             address,
             authority: Authority::new("testbed-cluster"),
+            staff: Authority::new("testbed-staff"),
             directory: site.directory(address, 0o700),
             api_server_flags: Vec::new(),
             api_server: Mutex::default(),
@@ -56,14 +59,15 @@ impl ControlPlane {
             "100.64.0.1",
         ]);
         let accounts = pki::new_key();
-        this.write("ca.crt", this.authority.certificate());
-        this.write("ca.key", this.authority.key());
+        this.sign_with(&this.authority);
+        this.trust_clients_of(&[&this.authority]);
+        this.serve_nodes_with(&this.authority);
         this.write("serving.crt", serving.certificate);
         this.write("serving.key", serving.key);
         this.write("accounts.key", accounts.serialize_pem());
         this.write("accounts.pub", accounts.public_key_pem());
         this.write("audit-policy.json", audit::policy().to_string());
-        this.write("admin.conf", this.kubeconfig(this.authority.client(audit::ADMIN, "system:masters").as_user()));
+        this.write("admin.conf", this.kubeconfig(this.staff.client(audit::ADMIN, "system:masters").as_user()));
 
         this.restart_etcd(|_| {});
         this
@@ -79,6 +83,24 @@ impl ControlPlane {
         etcd.args(["--data-dir=etcd", "--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         etcd.args(["--listen-peer-urls", &peers, "--heartbeat-interval=20", "--election-timeout=100"]);
         *running = Some(self.site.spawner.spawn(etcd, &self.directory.join("etcd.log")));
+    }
+
+    pub fn sign_with(&self, authority: &Authority) {
+        self.write("ca.crt", authority.certificate());
+        self.write("ca.key", authority.key());
+    }
+
+    pub fn trust_clients_of(&self, authorities: &[&Authority]) {
+        let bundle: String = authorities.iter().map(|authority| authority.certificate()).collect();
+        let draft = self.write("client-ca.new", bundle + &self.staff.certificate());
+        fs::rename(draft, self.directory.join("client-ca.crt")).must("replace the client CA");
+    }
+
+    /// Nodes ask for the API server by name; the testbed's own clients use its address.
+    pub fn serve_nodes_with(&self, authority: &Authority) {
+        let serving = authority.server(&[API_SERVER_NAME]);
+        self.write("named.crt", serving.certificate);
+        self.write("named.key", serving.key);
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
@@ -118,7 +140,8 @@ impl ControlPlane {
                 "--secure-port=443",
                 "--tls-cert-file=serving.crt",
                 "--tls-private-key-file=serving.key",
-                "--client-ca-file=ca.crt",
+                "--client-ca-file=client-ca.crt",
+                &format!("--tls-sni-cert-key=named.crt,named.key:{API_SERVER_NAME}"),
                 "--enable-bootstrap-token-auth",
                 "--enable-admission-plugins=NodeRestriction",
                 "--allow-privileged",
@@ -160,7 +183,7 @@ impl ControlPlane {
 
     /// Starts the controller manager, and waits until it works.
     pub fn start_controller_manager(&mut self, admin: &Client, flags: &[String]) {
-        let identity = self.authority.client(audit::CONTROLLER_MANAGER, "system:masters");
+        let identity = self.staff.client(audit::CONTROLLER_MANAGER, "system:masters");
         self.write("controller-manager.conf", self.kubeconfig(identity.as_user()));
         let mut command = self.command(programs::kubernetes("kube-controller-manager"));
         command

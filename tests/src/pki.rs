@@ -49,6 +49,13 @@ impl Authority {
         self.issue(params(user, Some(group), &[]), ExtendedKeyUsagePurpose::ClientAuth)
     }
 
+    /// The same, valid for a day in the year 2001.
+    pub fn expired_client(&self, user: &str, group: &str) -> Identity {
+        let mut params = params(user, Some(group), &[]);
+        (params.not_before, params.not_after) = (rcgen::date_time_ymd(2001, 1, 1), rcgen::date_time_ymd(2001, 1, 2));
+        self.issue(params, ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
     fn issue(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Identity {
         params.extended_key_usages = vec![usage];
         params.use_authority_key_identifier_extension = true;
@@ -60,7 +67,7 @@ impl Authority {
 
 impl Identity {
     /// The `user` of a kubeconfig.
-    pub(crate) fn as_user(&self) -> Value {
+    pub fn as_user(&self) -> Value {
         json!({
             "client-certificate-data": BASE64_STANDARD.encode(&self.certificate),
             "client-key-data": BASE64_STANDARD.encode(&self.key),

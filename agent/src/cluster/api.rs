@@ -65,6 +65,8 @@ pub(super) struct List<T> {
 #[derive(Clone)]
 pub struct Api {
     connection: watch::Sender<Arc<Connection>>,
+    /// Whether the last answer was a 401.
+    rejected: watch::Sender<bool>,
     namespace: Option<String>,
     deadline: Duration,
 }
@@ -74,6 +76,7 @@ impl Api {
     pub fn new(access: Access) -> anyhow::Result<Self> {
         Ok(Self {
             connection: watch::Sender::new(Arc::new(Connection::new(access)?)),
+            rejected: watch::Sender::new(false),
             namespace: None,
             deadline: DEADLINE,
         })
@@ -97,6 +100,20 @@ impl Api {
     pub fn reconnect(&self) -> anyhow::Result<()> {
         self.connection.send_replace(Arc::new(Connection::new(self.access())?));
         Ok(())
+    }
+
+    /// Whether the server's last answer refused our credentials.
+    pub fn is_rejected(&self) -> bool {
+        *self.rejected.borrow()
+    }
+
+    /// Returns when the credentials are rejected, or the connection is replaced.
+    pub async fn rejected_or_swapped(&self) {
+        let (mut rejected, mut swaps) = (self.rejected.subscribe(), self.swaps());
+        tokio::select! {
+            _ = rejected.wait_for(|rejected| *rejected) => {}
+            _ = swaps.changed() => {}
+        }
     }
 
     /// A clone whose requests have another deadline than 30 s.
@@ -239,6 +256,7 @@ impl Api {
         let (head, body) = response.map_err(|error| ApiError::from_transport(&connection.server, &error))?.into_parts();
         let code = head.status.as_u16();
         tracing::debug!(method = method.as_str(), path, code, "Asked the API server");
+        self.rejected.send_if_modified(|rejected| std::mem::replace(rejected, code == 401) != *rejected);
         if head.status.is_success() {
             return Ok(body);
         }

@@ -11,7 +11,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PKCS_ECDSA_P2
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Access, Api, ApiError, Identity, names, objects::CertificateSigningRequest};
+use super::{Access, Api, ApiError, Identity, names, objects::CertificateSigningRequest, stored};
 
 pub(super) const PENDING_KEY: &str = "/var/lib/gardener-node-agent/credentials/pending-key.pem";
 /// The topic of the progress report.
@@ -32,24 +32,46 @@ pub(super) struct Refused {
 /// Requests a certificate through `api`, writes it to the stored kubeconfig, and returns what that now says.
 pub(super) async fn request_and_store(root: &Root, api: &Api, progress: &Progress) -> Result<Access> {
     let user = format!("{}{}", names::USER_PREFIX, machine_name(root)?);
-    let key = pending_key(root, api.access().identity.as_ref())?;
-    let name = format!("node-agent-csr-{:.40}", Digest::of([key.public_key_raw(), user.as_bytes()].concat()));
+    let in_use = api.access().identity;
+    let key = pending_key(root, stored::load(root).ok().and_then(|access| access.identity).as_ref())?;
+    // The agent may not read a request that a token has made.
+    let requester: &[u8] = if in_use.is_some() { b"renewal" } else { b"" };
+    let digest = Digest::of([key.public_key_raw(), user.as_bytes(), requester].concat());
+    let name = format!("node-agent-csr-{digest:.40}");
     submit(api, &name, &user, &key).await?;
-    let outcome = await_certificate(api, &name, progress).await.and_then(|certificate| {
-        let identity = Identity { certificate, key: sec1_pem(&key)? };
+    let outcome = async {
+        let identity = Identity { certificate: await_certificate(api, &name, progress).await?, key: sec1_pem(&key)? };
+        // Taken only now, as the CA bundle may have changed during the wait.
         let access = Access { identity: Some(identity), token: None, ..api.access() };
-        match Api::new(access.clone()) {
-            Ok(_) => Ok(access),
-            Err(error) => Err(Refused { name, verdict: format!("gave an unusable certificate ({error:#})") }.into()),
+        let unusable = |why| Refused { name: name.clone(), verdict: format!("gave an unusable certificate ({why})") };
+        let new = Api::new(access.clone()).map_err(|error| unusable(format!("{error:#}")))?;
+        // A working certificate is never traded for one that does not work.
+        if in_use.is_some() && rejection(&new).await?.is_some() {
+            bail!(unusable("the API server does not trust its signer".to_owned()));
         }
-    });
+        Ok(access)
+    };
+    let outcome: Result<Access> = outcome.await;
     match &outcome {
-        Ok(access) => root.write(layout::AGENT_KUBECONFIG, access.to_kubeconfig("node-agent"), 0o600)?,
+        Ok(access) => stored::replace(root, access)?,
         Err(error) if error.is::<Refused>() => {}
         Err(_) => return outcome,
     }
     root.remove(PENDING_KEY)?;
     outcome
+}
+
+/// Asks the server whether it takes the credentials of `api`, and gives the reason if it does not.
+pub(super) async fn rejection(api: &Api) -> Result<Option<ApiError>> {
+    match api.version().await {
+        Ok(_) | Err(ApiError::Forbidden(_)) => Ok(None),
+        Err(
+            error @ (ApiError::CertificateRejected
+            | ApiError::TokenRejected
+            | ApiError::NotValidNow { whose: "our client", .. }),
+        ) => Ok(Some(error)),
+        Err(error) => Err(error).context("cannot try out the credentials"),
+    }
 }
 
 fn machine_name(root: &Root) -> Result<String> {

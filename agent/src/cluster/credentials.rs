@@ -2,22 +2,55 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use host::{Root, layout, progress::Progress, retry::Retry};
 
 use super::{
     Access, Api, ApiError, Token,
     certificate::{self, Refused, TOPIC},
+    stored,
 };
 use crate::config::Config;
+
+/// Exists while the kubelet is owed a restart, at which it registers the Node again.
+pub const KUBELET_RESTART_OWED: &str = "/var/lib/gardener-node-agent/credentials/kubelet-restart-owed";
+
+/// The pauses between attempts to get credentials.
+pub struct Pauses {
+    soon: Retry,
+    /// Each refusal leaves a request behind in the cluster.
+    slowly: Retry,
+}
+
+impl Default for Pauses {
+    fn default() -> Self {
+        Self {
+            soon: Retry::new(Duration::from_millis(100), Duration::from_secs(15)),
+            slowly: Retry::new(Duration::from_secs(15), Duration::from_secs(300)),
+        }
+    }
+}
+
+impl Pauses {
+    /// Reports `error`, and waits until the next attempt is due.
+    pub async fn after(&mut self, error: anyhow::Error, progress: &Progress) {
+        progress.waiting(TOPIC, &error);
+        let delay = if error.is::<Refused>() { self.slowly.delay() } else { self.soon.delay() };
+        tokio::time::sleep(delay + error.downcast_ref().map(ApiError::retry_after).unwrap_or_default()).await;
+    }
+
+    /// Takes back the report, and starts over.
+    pub fn succeeded(&mut self, progress: &Progress) {
+        progress.settled(TOPIC);
+        *self = Self::default();
+    }
+}
 
 /// Reads the explicit or else the stored kubeconfig, with its CA bundle. `None` if we have yet to get one.
 pub fn load(root: &Root, config: &Config) -> Result<Option<Access>> {
     match &config.kubeconfig {
         Some(path) => Access::load(root, path).map(Some),
-        None if root.exists(layout::AGENT_KUBECONFIG) => {
-            Access::load(root, Path::new(layout::AGENT_KUBECONFIG)).map(Some)
-        }
+        None if root.exists(layout::AGENT_KUBECONFIG) => stored::load(root).map(Some),
         None => Ok(None),
     }
 }
@@ -25,42 +58,88 @@ pub fn load(root: &Root, config: &Config) -> Result<Option<Access>> {
 /// Returns a handle with the agent's own credentials, however long it takes to get them. Each attempt reads all files
 /// anew, and `progress` says what stands in the way.
 pub async fn obtain(root: &Root, config: &Config, progress: &Progress) -> Api {
-    let mut soon = Retry::new(Duration::from_millis(100), Duration::from_secs(15));
-    // Each refusal leaves a request behind in the cluster.
-    let mut slowly = Retry::new(Duration::from_secs(15), Duration::from_secs(300));
+    let mut pauses = Pauses::default();
     loop {
         match attempt(root, config, progress).await {
             Ok(api) => {
-                progress.settled(TOPIC);
+                pauses.succeeded(progress);
                 return api;
             }
-            Err(error) => {
-                progress.waiting(TOPIC, &error);
-                let delay = if error.is::<Refused>() { slowly.delay() } else { soon.delay() };
-                tokio::time::sleep(delay + error.downcast_ref().map(ApiError::retry_after).unwrap_or_default()).await;
-            }
+            Err(error) => pauses.after(error, progress).await,
         }
     }
 }
 
 async fn attempt(root: &Root, config: &Config, progress: &Progress) -> Result<Api> {
-    let existing = load(root, config).and_then(|access| access.map(Api::new).transpose());
-    let existing = existing.with_context(|| match &config.kubeconfig {
-        Some(path) => format!("mend {}", path.display()),
-        None => format!("mend {}, or delete it and the Node and supply a bootstrap token", layout::AGENT_KUBECONFIG),
-    })?;
-    if let Some(api) = existing {
-        return Ok(api);
+    if let Some(path) = &config.kubeconfig {
+        return Access::load(root, path).and_then(Api::new).with_context(|| format!("mend {}", path.display()));
     }
-    let with_token = Api::new(bootstrap_access(root, config)?)?;
-    Api::new(certificate::request_and_store(root, &with_token, progress).await?)
+    // Whoever deletes the kubeconfig and supplies a token wants a new start.
+    if !root.exists(layout::AGENT_KUBECONFIG) && (root.exists(layout::BOOTSTRAP_TOKEN) || !stored::has_spare(root)) {
+        let with_token = Api::new(bootstrap_access(root, config)?)?;
+        return Api::new(certificate::request_and_store(root, &with_token, progress).await?);
+    }
+    stored::mend(root)?;
+    match stored::load(root).and_then(Api::new) {
+        Ok(api) => Ok(api),
+        Err(damage) => Api::new(rejoin(root, config, progress, &format!("{damage:#}")).await?),
+    }
 }
 
 /// Requests a new certificate with the one that `api` has, and stores it.
 pub async fn renew(root: &Root, api: &Api, progress: &Progress) -> Result<()> {
-    let stored = certificate::request_and_store(root, api, progress).await;
+    certificate::request_and_store(root, api, progress).await?;
     progress.settled(TOPIC);
-    stored.map(drop)
+    Ok(())
+}
+
+/// If the server rejects the credentials of `api`, stores others: earlier ones that it takes, else those that a
+/// bootstrap token buys.
+pub async fn recover(root: &Root, config: &Config, api: &Api, progress: &Progress) -> Result<()> {
+    let Some(rejection) = certificate::rejection(api).await? else { return Ok(()) };
+    if let Some(path) = &config.kubeconfig {
+        bail!("replace the credentials in {}: {rejection}", path.display());
+    }
+    let in_use = api.access();
+    for (file, spare) in stored::spares(root).filter(|(_, spare)| spare.identity != in_use.identity) {
+        let spare = Access { identity: spare.identity, ..in_use.clone() };
+        if certificate::rejection(&Api::new(spare.clone())?).await?.is_none() {
+            tracing::warn!(file, "The cluster rejects our certificate; going back to an earlier one");
+            return stored::replace(root, &spare);
+        }
+    }
+    let why = match rejection {
+        ApiError::NotValidNow { now, window, .. } => {
+            format!("its certificate is valid {window}, and the local time is {now:.0}")
+        }
+        _ => "the cluster rejects its certificate".to_owned(),
+    };
+    rejoin(root, config, progress, &why).await.map(drop)
+}
+
+/// The last way back. A token cannot read Nodes, so it is the approver that refuses it while ours exists.
+async fn rejoin(root: &Root, config: &Config, progress: &Progress, why: &str) -> Result<Access> {
+    let (file, token_file) = (layout::AGENT_KUBECONFIG, layout::BOOTSTRAP_TOKEN);
+    let cure = format!(
+        "{file} does not work ({why}): restore it, or delete the Node first and put a bootstrap token into {token_file}"
+    );
+    if bootstrap_token(root)?.is_none() {
+        bail!(cure);
+    }
+    let request = async {
+        let with_token = Api::new(bootstrap_access(root, config)?)?;
+        certificate::request_and_store(root, &with_token, progress).await
+    };
+    let access = request.await.context(cure)?;
+    tracing::warn!("Joined again with the bootstrap token");
+    // What ended our certificate has most likely ended the kubelet's too.
+    root.write(KUBELET_RESTART_OWED, "", 0o600)?;
+    root.remove(layout::KUBELET_KUBECONFIG)?;
+    root.remove(layout::KUBELET_CLIENT_CERTIFICATE)?;
+    write_kubelet_bootstrap_kubeconfig(root, config)?;
+    // Without the token, the kubelet's copy of it is kept until the kubelet has a certificate.
+    root.remove(token_file)?;
+    Ok(access)
 }
 
 /// Access with the bootstrap token, which is good for certificate requests and `/version` alone.

@@ -14,6 +14,7 @@ pub mod events;
 pub(crate) mod fake;
 pub mod names;
 pub mod objects;
+pub mod stored;
 #[cfg(test)]
 mod tests;
 pub mod watch;

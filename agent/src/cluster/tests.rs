@@ -277,3 +277,35 @@ async fn the_transition_time_moves_only_with_the_status() {
         assert_eq!(patched.unwrap().condition(type_).unwrap().last_transition_time.is_some(), moves);
     }
 }
+
+#[tokio::test]
+async fn a_renewal_keeps_the_old_certificate_until_the_new_one_works_and_the_new_bundle_stays() {
+    let fake = Fake::start().await;
+    let sign = async || {
+        let request = fake.expect("POST ").await.echo();
+        fake.expect("GET ").await.reply(fake.sign(&request).0);
+    };
+    let config = fake.config();
+    let (api, ()) = tokio::join!(credentials::obtain(&fake.root, &config, &fake.progress), sign());
+    let (old, renew) = (api.access(), || credentials::renew(&fake.root, &api, &fake.progress));
+    let load = |file| Access::load(&fake.root, Path::new(file)).unwrap();
+
+    let (refused, ()) = tokio::join!(renew(), async {
+        sign().await;
+        fake.expect("GET /version").await.fail(401);
+    });
+    assert!(refused.unwrap_err().to_string().contains("does not trust its signer"));
+    assert_eq!(load(layout::AGENT_KUBECONFIG), old);
+
+    let bundle = fake.ca.pem() + &new_ca().pem();
+    let (renewed, ()) = tokio::join!(renew(), async {
+        sign().await;
+        fake.root.write(layout::CLUSTER_CA, &bundle, 0o640).unwrap();
+        fake.expect("GET /version").await.reply(json!({"gitVersion": "v1.34.0"}));
+    });
+    renewed.unwrap();
+    let new = load(layout::AGENT_KUBECONFIG);
+    assert!(new.identity != old.identity && new.ca == bundle.as_bytes());
+    assert_eq!(load(layout::AGENT_KUBECONFIG_COPY), new);
+    assert!(load(layout::AGENT_KUBECONFIG_PREVIOUS).identity == old.identity);
+}

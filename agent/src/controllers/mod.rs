@@ -3,6 +3,7 @@
 //! All share one task, so none may block for long. One that returns ends the process, which systemd starts again:
 //! `Ok` is a wanted restart.
 
+pub mod certificate;
 pub mod drift;
 pub mod health;
 pub mod heartbeat;
@@ -22,6 +23,7 @@ use crate::context::Context;
 pub async fn run(context: Context) -> Result<()> {
     let controllers = [
         heartbeat::run(context.clone()).boxed_local(),
+        certificate::run(context.clone()).boxed_local(),
         drift::run(context.clone()).boxed_local(),
         operating_system_config::run(context.clone()).boxed_local(),
         secret_name::run(context.clone()).boxed_local(),

@@ -68,7 +68,13 @@ pub async fn start(root: &Root, systemd: &Systemd) -> Result<()> {
 pub async fn withdraw(root: &Root, systemd: &Systemd) -> Result<()> {
     stop(systemd).await?;
     systemd.disable(&[UnitName::init(), UnitName::agent()]).await?;
-    let credentials = [layout::BOOTSTRAP_TOKEN, layout::AGENT_KUBECONFIG, layout::KUBELET_BOOTSTRAP_KUBECONFIG];
+    let credentials = [
+        layout::BOOTSTRAP_TOKEN,
+        layout::AGENT_KUBECONFIG,
+        layout::AGENT_KUBECONFIG_COPY,
+        layout::AGENT_KUBECONFIG_PREVIOUS,
+        layout::KUBELET_BOOTSTRAP_KUBECONFIG,
+    ];
     credentials.iter().try_for_each(|path| root.remove(path).map(drop))
 }
 

@@ -36,7 +36,7 @@ pub(crate) struct StandIns {
 impl StandIns {
     pub fn start(control_plane: &ControlPlane) -> Self {
         let runtime = &control_plane.site.runtime;
-        let identity = control_plane.authority.client(audit::STAND_INS, "system:masters");
+        let identity = control_plane.staff.client(audit::STAND_INS, "system:masters");
         let client = control_plane.client(&control_plane.kubeconfig(identity.as_user()));
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).must("listen");
         let server = format!("http://{}/", listener.local_addr().must("listen"));

@@ -3,6 +3,7 @@
 mod cuts;
 mod dice;
 mod kills;
+pub mod rotation;
 mod series;
 mod subject;
 mod tally;
@@ -34,6 +35,7 @@ pub struct Settings {
 enum Part {
     Kills,
     Cuts,
+    Rotation,
 }
 
 /// Runs the parts that `settings` asks for, one after the other.
@@ -48,6 +50,7 @@ pub fn run(settings: &Settings) {
         let run = match part {
             Part::Kills => kills::run,
             Part::Cuts => cuts::run,
+            Part::Rotation => rotation::run,
         };
         // A testbed keeps the thread that started it in its network.
         if let Err(panic) = std::thread::scope(|scope| scope.spawn(|| run(settings)).join()) {

@@ -17,7 +17,14 @@ use crate::{
 };
 
 /// What the agent writes for itself.
-const RESERVED: [&str; 4] = [STATE_DIR, layout::LAST_APPLIED, layout::GO_PLAN, layout::AGENT_KUBECONFIG];
+const RESERVED: [&str; 6] = [
+    STATE_DIR,
+    layout::LAST_APPLIED,
+    layout::GO_PLAN,
+    layout::AGENT_KUBECONFIG,
+    layout::AGENT_KUBECONFIG_COPY,
+    layout::AGENT_KUBECONFIG_PREVIOUS,
+];
 const EXECUTABLE: u32 = 0o100;
 
 /// What is wrong with those files, as far as the document and the `secrets` that have been read tell.

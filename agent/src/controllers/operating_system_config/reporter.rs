@@ -86,7 +86,11 @@ async fn report(context: &Context, mut node: Node, standing: &Standing) -> Resul
     let is_joining = context.root.exists(layout::BOOTSTRAP_TOKEN);
     let has_joined = standing.applied.is_some() || context.root.exists(layout::KUBELET_KUBECONFIG);
     // An update under way may be about to need the kubelet's bootstrap kubeconfig.
-    if has_joined && (is_joining || (standing.trouble.is_none() && !*context.engine.busy.borrow())) {
+    // With rejected credentials the Node that we know may be long gone, and the token is our way back.
+    if has_joined
+        && !context.api.is_rejected()
+        && (is_joining || (standing.trouble.is_none() && !*context.engine.busy.borrow()))
+    {
         credentials::forget_bootstrap_token(&context.root)?;
     }
     let wanted = match (&standing.trouble, &standing.applied) {
