@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod bootstrap;
+mod certificates;
 pub mod cli;
 pub mod cluster;
 pub mod config;
@@ -10,9 +11,12 @@ pub mod context;
 pub mod controllers;
 pub mod daemon;
 pub mod fields;
+pub mod http_server;
+pub mod metrics;
 mod mounts;
 pub mod osc;
 pub mod policy;
 pub mod probe;
 pub mod reset;
+mod status_line;
 pub mod yaml;

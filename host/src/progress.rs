@@ -12,6 +12,7 @@ use std::{
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use crate::{Root, durable, layout, logging};
 
@@ -57,13 +58,15 @@ pub struct Progress {
     root: Root,
     program: &'static str,
     report: Arc<Mutex<Report>>,
+    changes: watch::Sender<()>,
 }
 
 impl Progress {
     /// Takes over the phases of this program's earlier runs, but not what they waited for.
     pub fn new(root: &Root, program: &'static str) -> Self {
         let report = Report { version: FORMAT_VERSION, waiting: BTreeMap::new(), ..Report::read(root, program) };
-        let progress = Self { root: root.clone(), program, report: Arc::new(Mutex::new(report)) };
+        let progress =
+            Self { root: root.clone(), program, report: Arc::new(Mutex::new(report)), changes: watch::Sender::new(()) };
         progress.change(|_| true);
         progress
     }
@@ -99,9 +102,15 @@ impl Progress {
         self.report.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// Wakes whenever the report changes.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
     fn change(&self, edit: impl FnOnce(&mut Report) -> bool) -> bool {
         let mut report = self.report.lock().unwrap_or_else(PoisonError::into_inner);
         let changed = edit(&mut report);
+        self.changes.send_if_modified(|()| changed);
         if changed && let Err(error) = self.publish(&report) {
             tracing::debug!("Cannot publish the progress: {error:#}");
         }

@@ -61,6 +61,13 @@ impl Puller {
         Self { store: tls::store(&files), files, logins: settings.logins }
     }
 
+    /// Succeeds if the image is there for this platform, and we may read it. No layer is fetched.
+    pub async fn find(&self, image: &Reference) -> Result<(), PullError> {
+        let mut registry = Registry::new(self, image)?;
+        let resolved = manifest::resolve(&mut registry, image).await?;
+        manifest::layers(&mut registry, resolved).await.map(drop)
+    }
+
     /// Writes the wanted files and returns their digests in the same order. If it fails or is dropped, none is left.
     pub async fn pull(&self, image: &Reference, wanted: &[Wanted]) -> Result<Vec<Digest>, PullError> {
         let pulled = async {

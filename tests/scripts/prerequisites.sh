@@ -21,6 +21,9 @@ declare -A needs=(
     [util-linux]=nsenter
 )
 
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+
 missing=()
 for package in "${!needs[@]}"; do
     proof=${needs[$package]}
@@ -35,8 +38,6 @@ if ((${#missing[@]})); then
         exit 1
     fi
     echo "Installing with apt-get: ${missing[*]}" >&2
-    as_root=()
-    ((EUID == 0)) || as_root=(sudo)
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
     # These two packages start a server that is open to the network. The testbed runs its own.
@@ -45,6 +46,20 @@ if ((${#missing[@]})); then
             "${as_root[@]}" systemctl disable --now "${package%-server}.service"
         fi
     done
+fi
+
+# Older releases have promtool only in the server's package, whose installation would start that server.
+if ! command -v promtool >/dev/null; then
+    echo "Installing with apt-get: promtool" >&2
+    "${as_root[@]}" apt-get update -qq
+    if [[ $(apt-cache search --names-only '^promtool$') == promtool\ * ]]; then
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends promtool
+    else
+        scratch=$(mktemp -d)
+        trap 'rm -rf "$scratch"' EXIT
+        (cd "$scratch" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb .)
+        "${as_root[@]}" install "$scratch/usr/bin/promtool" /usr/local/bin/promtool
+    fi
 fi
 
 for tool in clippy fmt; do

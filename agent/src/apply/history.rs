@@ -1,5 +1,7 @@
 //! The last generations, for people. Nothing is decided by them.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
@@ -55,6 +57,38 @@ pub enum Outcome {
     RolledBack(String),
 }
 
+/// Sums over all generations. They are part of the ledger, as a rollback may restart the agent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Totals {
+    /// The configs that were applied in full.
+    pub applied: Tally,
+    /// Those that the next one overtook.
+    pub overtaken: Tally,
+    /// Those that were taken back.
+    pub rolled_back: Tally,
+    /// The repairs that were finished.
+    pub repairs: u64,
+}
+
+/// Occurrences of something that takes time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tally {
+    /// How many.
+    pub count: u64,
+    /// How long they took together.
+    pub milliseconds: u64,
+}
+
+impl Tally {
+    /// Counts one more.
+    pub fn add(&mut self, took: Duration) {
+        self.count = self.count.saturating_add(1);
+        self.milliseconds = self.milliseconds.saturating_add(took.as_millis().try_into().unwrap_or(u64::MAX));
+    }
+}
+
 impl Ledger {
     /// Enters the generation that has just been planned.
     pub(super) fn open_generation(&mut self, kind: Kind) {
@@ -79,6 +113,14 @@ impl Ledger {
 
     pub(super) fn close_generation(&mut self, outcome: Outcome) {
         if let Some(last) = self.history.last_mut().filter(|last| last.outcome == Outcome::Pending) {
+            let took = Timestamp::now().duration_since(last.at).try_into().unwrap_or_default();
+            match (last.kind, &outcome) {
+                (_, Outcome::RolledBack(_)) => self.totals.rolled_back.add(took),
+                (Kind::Config, Outcome::Applied) => self.totals.applied.add(took),
+                (Kind::Config, Outcome::Overtaken) => self.totals.overtaken.add(took),
+                (Kind::Repair, Outcome::Applied) => self.totals.repairs = self.totals.repairs.saturating_add(1),
+                _ => {}
+            }
             last.outcome = outcome;
         }
     }

@@ -9,7 +9,7 @@ use systemd::UnitName;
 
 use super::{
     desired::Desired,
-    history::Generation,
+    history::{Generation, Totals},
     in_place::Update,
     trial::{Rejected, Trial},
 };
@@ -45,6 +45,8 @@ pub struct Ledger {
     pub rejected: Option<Rejected>,
     /// The last commits, oldest first.
     pub history: Vec<Generation>,
+    /// What became of all commits, for the metrics.
+    pub totals: Totals,
 }
 
 /// A config that was applied in full.

@@ -35,6 +35,8 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
     }
 
     write_unit(&root, &config_dir)?;
+    // This spares the agent a reload of its own. It tries again, and warns, if this fails.
+    let _ = crate::status_line::allow(&root);
     systemd.reload().await?;
     systemd.enable(std::slice::from_ref(&agent)).await?;
     // Should the power fail, init has to stay enabled unless the agent is.

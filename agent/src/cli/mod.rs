@@ -2,6 +2,7 @@
 
 mod apply;
 pub mod diff;
+mod doctor;
 mod history;
 mod input;
 mod live;
@@ -57,6 +58,8 @@ enum Command {
     Status(status::Arguments),
     /// List the last applies, repairs and rollbacks
     History(history::Arguments),
+    /// Try all that the agent depends on, and give the cure for each failure; exits with 2 if there is one
+    Doctor(doctor::Arguments),
     /// Watch over a self-update; the agent starts this by itself
     #[command(hide = true)]
     Guard,
@@ -112,6 +115,7 @@ impl Cli {
             Some(Command::Plan(arguments)) => plan::run(arguments, config_dir).await,
             Some(Command::Apply(arguments)) => apply::run(arguments, config_dir).await,
             Some(Command::Status(arguments)) => status::run(arguments, config_dir).await,
+            Some(Command::Doctor(arguments)) => doctor::run(arguments, config_dir).await,
             Some(Command::History(arguments)) => history::run(arguments, config_dir),
         }
     }

@@ -252,9 +252,11 @@ impl Api {
             None => request.body(Body::empty()),
         };
         let request = request.map_err(|error| ApiError::Malformed(error.to_string()))?;
+        let counted = crate::metrics::ApiRequest::begin(&method);
         let response = connection.client.send(request).await;
         let (head, body) = response.map_err(|error| ApiError::from_transport(&connection.server, &error))?.into_parts();
         let code = head.status.as_u16();
+        counted.answered(code, &head.headers);
         tracing::debug!(method = method.as_str(), path, code, "Asked the API server");
         self.rejected.send_if_modified(|rejected| std::mem::replace(rejected, code == 401) != *rejected);
         if head.status.is_success() {

@@ -1,118 +1,74 @@
-//! `/healthz` and `/readyz`, which tell whether the watches have their first answer.
+//! `/healthz` and `/readyz`, which tell whether the watches have their first answer, and `/metrics`.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{cell::Cell, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use bytes::Bytes;
-use host::retry::Retry;
-use http::{Response, StatusCode};
-use http_body_util::Full;
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    net::TcpListener,
-    sync::watch::Receiver,
-    task::JoinSet,
-    time::{Instant, timeout},
-};
+use http::StatusCode;
+use tokio::{sync::watch::Receiver, time::Instant};
 
 use crate::{
     cluster::{NodeView, SecretView},
     config::Config,
+    http_server::{self, Pages},
+    metrics::Scraper,
 };
 
 /// How long the watches may be without an answer before the agent counts as unhealthy.
 const PATIENCE: Duration = Duration::from_secs(180);
-/// The port is open to all, so its clients get only so much of us.
-const MAX_CLIENTS: usize = 32;
-const CLIENT_DEADLINE: Duration = Duration::from_secs(5);
-const MAX_REQUEST: usize = 16 << 10;
 
-/// Since when a watch has been without its first answer, if one is.
-type Unsynced = Option<Instant>;
-
-/// Serves on the config's address, also after that changes.
 pub(super) async fn serve(
-    mut config: Receiver<Arc<Config>>,
+    config: Receiver<Arc<Config>>,
     mut node: Receiver<NodeView>,
     mut secret: Receiver<SecretView>,
+    scraper: Scraper,
 ) -> Result<()> {
-    let unsynced = tokio::sync::watch::Sender::new(Some(Instant::now()));
+    let unsynced_since = Cell::new(Some(Instant::now()));
     let track = async {
         loop {
             let unknown = *node.borrow() == NodeView::Unknown || *secret.borrow() == SecretView::Unknown;
-            unsynced.send_modify(|since| *since = unknown.then(|| since.unwrap_or_else(Instant::now)));
+            unsynced_since.update(|since| unknown.then(|| since.unwrap_or_else(Instant::now)));
             tokio::select! {
                 changed = node.changed() => changed?,
                 changed = secret.changed() => changed?,
             }
         }
     };
-    let listen = async {
-        loop {
-            let address = config.borrow().health_address;
-            tokio::select! {
-                moved = config.wait_for(|config| config.health_address != address) => drop(moved?),
-                never = listen(address, unsynced.subscribe()) => match never {},
-            }
-        }
-    };
-    tokio::select! { outcome = track => outcome, outcome = listen => outcome }
+    let probes = |path: &str| probe(path, unsynced_since.get().map(|since| since.elapsed()));
+    let metrics = |path: &str| (path == "/metrics").then(|| (StatusCode::OK, scraper.scrape(&config.borrow().clone())));
+    tokio::select! {
+        outcome = track => outcome,
+        outcome = listen(config.clone(), |it| it.health_address, "server.healthProbes", &probes) => outcome,
+        outcome = listen(config.clone(), |it| it.metrics_address, "server.metrics", &metrics) => outcome,
+    }
 }
 
-async fn listen(address: SocketAddr, unsynced: Receiver<Unsynced>) -> Infallible {
-    let mut retry = Retry::new(Duration::from_millis(100), Duration::from_secs(30));
-    let mut told = false;
-    let listener = loop {
-        match TcpListener::bind(address).await {
-            Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut told, true) => tracing::warn!(
-                "Cannot serve /healthz on {address} ({error}); trying on: free the port, or change server.healthProbes"
-            ),
-            Err(_) => {}
-        }
-        retry.wait().await;
-    };
-    retry.reset();
-    let mut clients = JoinSet::new();
+/// Serves on the config's address, also after that changes.
+async fn listen(
+    mut config: Receiver<Arc<Config>>,
+    address_in: fn(&Config) -> SocketAddr,
+    setting: &str,
+    pages: Pages<'_>,
+) -> Result<()> {
     loop {
+        let address = address_in(&config.borrow());
         tokio::select! {
-            Some(_) = clients.join_next() => {}
-            accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => {
-                    let unsynced = unsynced.clone();
-                    let service = service_fn(move |request| {
-                        let unsynced_for = unsynced.borrow().map(|since| since.elapsed());
-                        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), unsynced_for)))
-                    });
-                    let mut http = http1::Builder::new();
-                    http.keep_alive(false).max_buf_size(MAX_REQUEST);
-                    clients.spawn(timeout(CLIENT_DEADLINE, http.serve_connection(TokioIo::new(stream), service)));
-                }
-                Err(error) => {
-                    tracing::debug!("Cannot accept a health probe: {error}");
-                    retry.wait().await;
-                }
-            },
+            moved = config.wait_for(|config| address_in(config) != address) => drop(moved?),
+            never = http_server::serve(address, setting, pages) => match never {},
         }
     }
 }
 
-fn answer(path: &str, unsynced_for: Option<Duration>) -> Response<Full<Bytes>> {
-    let well = match path.trim_end_matches('/') {
-        "/healthz/ping" => Some(true),
-        "/healthz" | "/healthz/informer-sync" => Some(unsynced_for.is_none_or(|time| time < PATIENCE)),
-        "/readyz" | "/readyz/informer-sync" => Some(unsynced_for.is_none()),
-        _ => None,
+fn probe(path: &str, unsynced_for: Option<Duration>) -> Option<(StatusCode, String)> {
+    let is_well = match path {
+        "/healthz/ping" => true,
+        "/healthz" | "/healthz/informer-sync" => unsynced_for.is_none_or(|time| time < PATIENCE),
+        "/readyz" | "/readyz/informer-sync" => unsynced_for.is_none(),
+        _ => return None,
     };
-    let (status, text) = match well {
-        Some(true) => (StatusCode::OK, "ok"),
-        Some(false) => (StatusCode::INTERNAL_SERVER_ERROR, "the watches are not synced"),
-        None => (StatusCode::NOT_FOUND, "not found"),
-    };
-    let mut response = Response::new(Full::from(text));
-    *response.status_mut() = status;
-    response
+    Some(match is_well {
+        true => (StatusCode::OK, "ok".to_owned()),
+        false => (StatusCode::INTERNAL_SERVER_ERROR, "the watches are not synced".to_owned()),
+    })
 }
 
 #[cfg(test)]
@@ -122,8 +78,8 @@ mod tests {
     #[test]
     fn readiness_needs_synced_watches_and_health_has_patience() {
         for (unsynced_for, health, ready) in [(None, 200, 200), (Some(179), 200, 500), (Some(180), 500, 500)] {
-            let status = |path| answer(path, unsynced_for.map(Duration::from_secs)).status().as_u16();
-            assert_eq!([status("/healthz"), status("/readyz"), status("/other")], [health, ready, 404]);
+            let status = |path| probe(path, unsynced_for.map(Duration::from_secs)).map(|(status, _)| status.as_u16());
+            assert_eq!([status("/healthz"), status("/readyz"), status("/other")], [Some(health), Some(ready), None]);
         }
     }
 }

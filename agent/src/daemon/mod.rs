@@ -22,6 +22,8 @@ use crate::{
     config::Config,
     context::{self, Context},
     controllers,
+    metrics::Scraper,
+    status_line,
 };
 
 /// The name of the agent's progress report.
@@ -72,6 +74,7 @@ async fn serve(root: Root, config_dir: PathBuf, systemd: Systemd, events: &mut O
     let progress = Progress::new(&root, PROGRAM);
     let config = Sender::new(Arc::new(config));
     let inputs = Inputs::new(host::startup::host_name()?);
+    let (engine, scraper) = (context::Engine::default(), Scraper::new(&root, &progress));
 
     let work = async {
         let first = config.borrow().clone();
@@ -86,9 +89,9 @@ async fn serve(root: Root, config_dir: PathBuf, systemd: Systemd, events: &mut O
             secret: inputs.secret.subscribe(),
             events: events.insert(Recorder::start(api.clone(), inputs.node.subscribe())).clone(),
             api,
-            systemd,
+            systemd: systemd.clone(),
             progress: progress.clone(),
-            engine: context::Engine::default(),
+            engine: engine.clone(),
             config_sender: config.clone(),
         };
         hand_token_to_kubelet(&root, &first, &progress).await;
@@ -100,8 +103,9 @@ async fn serve(root: Root, config_dir: PathBuf, systemd: Systemd, events: &mut O
     };
     tokio::select! {
         biased;
-        outcome = health::serve(config.subscribe(), inputs.node.subscribe(), inputs.secret.subscribe()) => outcome,
+        outcome = health::serve(config.subscribe(), inputs.node.subscribe(), inputs.secret.subscribe(), scraper) => outcome,
         outcome = work => outcome,
+        never = status_line::keep(&root, &systemd, &progress, &engine.busy) => match never {},
     }
 }
 

@@ -51,11 +51,15 @@ fn flatten(key: &str, item: &Item, facts: &mut Facts) {
     }
 }
 
+/// The drop-in that lets our agent show a status line. The unit's other drop-ins are still compared.
+const STATUS_LINE: &str = "/run/systemd/system/gardener-node-agent.service.d/00-status-line.conf";
+
 /// The states of `units`.
 pub fn units(node: &dyn Machine, units: &BTreeSet<String>) -> Facts {
     let state = |unit| {
         let properties = "--property=LoadState,ActiveState,SubState,UnitFileState,DropInPaths,Environment";
-        node.run(&["systemctl", "show", properties, "--", unit]).success().replace('\n', " ")
+        let shown = node.run(&["systemctl", "show", properties, "--", unit]).success();
+        shown.replace(&format!("{STATUS_LINE} "), "").replace(STATUS_LINE, "").replace('\n', " ")
     };
     units.iter().map(|unit| (format!("state of {unit}"), state(unit))).collect()
 }

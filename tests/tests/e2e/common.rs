@@ -38,3 +38,12 @@ pub fn with_broken_kubelet(osc: &Osc) -> Osc {
     *unit = unit.as_str().unwrap().replace("--v=2", "--v=2 --no-such-flag").into();
     osc
 }
+
+/// Waits until the agent's line in `systemctl status` has `words`.
+#[track_caller]
+pub fn wait_for_status_line(node: &dyn Machine, words: &str) {
+    wait_for(&format!("{words:?} in the status line"), DEADLINE, || {
+        let line = node.unit_property(AGENT, "StatusText");
+        line.contains(words).then_some(()).ok_or(line)
+    });
+}

@@ -11,6 +11,7 @@ mod duties;
 mod files;
 mod join;
 mod network;
+mod observability;
 mod pacing;
 mod registry;
 mod rollback;

@@ -34,8 +34,8 @@ impl Pass<'_> {
         let last_applied = root.read(layout::LAST_APPLIED)?.and_then(|bytes| Osc::decode(&bytes).ok());
         let is_current = reported == Some(&request.checksum);
         let osc = last_applied.or_else(|| is_current.then(|| request.osc.clone()));
-        let Ledger { generation, history, directories, .. } = std::mem::take(&mut self.ledger);
-        self.ledger = Ledger { generation, history, directories, ..Ledger::default() };
+        let Ledger { generation, history, totals, directories, .. } = std::mem::take(&mut self.ledger);
+        self.ledger = Ledger { generation, history, totals, directories, ..Ledger::default() };
         let Some(osc) = osc else { return Ok(Repairs::default()) };
 
         self.imported_document = Some(osc.to_last_applied());

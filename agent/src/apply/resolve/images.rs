@@ -120,7 +120,7 @@ impl Pass<'_> {
 async fn pull_image(puller: &Puller, store: &Store, image: &str, wanted: Vec<Wanted>) -> Result<Pulled> {
     tracing::info!(image, files = wanted.len(), "Pulling");
     let reference = image.parse().map_err(|error| anyhow::anyhow!("{image}: {error}"))?;
-    let digests = puller.pull(&reference, &wanted).await?;
+    let digests = crate::metrics::pull(puller.pull(&reference, &wanted)).await?;
     let mut pulled = Pulled::new();
     for (wanted, digest) in wanted.into_iter().zip(digests) {
         std::fs::rename(&wanted.destination, store.blob(digest)).context("cannot keep a pulled file")?;

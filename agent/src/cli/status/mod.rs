@@ -1,6 +1,5 @@
 //! `status`: how the machine stands. It only reads, takes no lock and asks no server, so it works when all else is down.
 
-mod certificates;
 mod pending;
 mod text;
 mod units;
@@ -13,7 +12,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use systemd::{Systemd, UnitName};
 
-use self::{certificates::Certificate, units::Unit};
+use self::units::Unit;
 use super::{
     input,
     output::{self, Format, count, short},
@@ -28,6 +27,7 @@ use crate::{
         store::Store,
         trial::Rejected,
     },
+    certificates::{self, Certificate},
     cluster::names::{NAMESPACE, label},
     config::Config,
     daemon,

@@ -141,6 +141,7 @@ impl Checker {
             // Events are a courtesy, and the condition counts all.
             let _ = self.news.try_send(news);
         }
+        crate::metrics::drift(findings.len());
         self.findings = findings;
     }
 

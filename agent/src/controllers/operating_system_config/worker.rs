@@ -194,6 +194,8 @@ impl Worker {
         if standing.applied.is_some() {
             progress.reached("units started");
         }
+        let state = standing.trouble.as_ref().map(|trouble| trouble.reason);
+        crate::metrics::config_state(state.or(standing.applied.as_ref().map(|_| "Applied")));
         self.standing.send_if_modified(|old| std::mem::replace(old, standing.clone()) != standing);
     }
 

@@ -1,0 +1,92 @@
+//! The checks that need no network.
+
+use std::{ffi::OsStr, os::unix::prelude::*, path::Path, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use host::{Root, layout};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use systemd::{Systemd, UnitName};
+
+use super::{Check, in_time};
+use crate::{apply::ledger::Ledger, config::Config, policy::Policy, probe::Probe};
+
+/// The room that each place needs, in MiB. An update keeps the old and the new binaries side by side.
+const PLACES: [(&str, u64); 6] = [
+    (layout::BASE_DIR, 512),
+    ("/opt/bin", 256),
+    (layout::KUBELET_DIR, 512),
+    ("/var/lib/containerd", 512),
+    ("/etc", 1),
+    ("/run", 16),
+];
+const LEAST_INODES: u64 = 100;
+const PROXY_VARIABLES: [&str; 8] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy", "NO_PROXY", "no_proxy"];
+
+pub fn settings(root: &Root, config_dir: &Path, ledger: &Ledger) -> (Check, Option<Config>) {
+    const CURE: &str = "correct the file, and the OperatingSystemConfig too if that delivers it";
+    let (file, config) = match Config::load(root, config_dir, ledger.state.agent_config(config_dir)) {
+        Ok(loaded) => loaded,
+        Err(error) => return (Check::new("config", Err(error), CURE), None),
+    };
+    let warnings: String = config.warnings.iter().map(|warning| format!("; warning: {warning}")).collect();
+    let outcome = Policy::load(root).map(|_| format!("{} and the policy are valid{warnings}", file.display()));
+    (Check::new("config", outcome, CURE), Some(config))
+}
+
+pub fn disk(root: &Root) -> Check {
+    let shortages = PLACES.iter().filter_map(|(place, needed)| has_room(root, place, *needed).err());
+    let shortages: Vec<_> = shortages.map(|error| format!("{error:#}")).collect();
+    let outcome = match shortages.is_empty() {
+        true => Ok("there is room for an update".to_owned()),
+        false => Err(anyhow::anyhow!(shortages.join("; "))),
+    };
+    Check::new("disk", outcome, "delete unused images and logs, or grow the disk; if it is read-only, see dmesg")
+}
+
+fn has_room(root: &Root, place: &str, needed: u64) -> Result<()> {
+    let real = root.follow(place)?;
+    let existing = real.ancestors().find(|dir| dir.exists()).unwrap_or(&real);
+    let found = statvfs(existing).with_context(|| format!("cannot examine {place}"))?;
+    let free = found.blocks_available().saturating_mul(found.fragment_size()) >> 20;
+    ensure!(!found.flags().contains(FsFlags::ST_RDONLY), "{place} is read-only");
+    ensure!(free >= needed, "{place} has {free} MiB free and needs {needed}");
+    // Some file systems do not count inodes.
+    ensure!(found.files() == 0 || found.files_available() >= LEAST_INODES, "{place} is out of inodes");
+    Ok(())
+}
+
+/// Also gives the agent's process, if it runs.
+pub async fn bus(systemd: &Systemd) -> (Check, Option<u32>) {
+    let state = in_time(systemd.state(&UnitName::agent())).await;
+    let process = state.as_ref().ok().map(|state| state.main_pid).filter(|id| *id != 0);
+    let outcome = state.map(|it| format!("systemd answers; the agent is {}/{}", it.active_state, it.sub_state));
+    (Check::new("dbus", outcome, "run `systemctl restart dbus.socket dbus.service`"), process)
+}
+
+pub async fn containerd() -> Check {
+    let outcome = Probe::Cri.ask().await.map(|()| "its CRI plugin answers".to_owned());
+    let cure = "see `journalctl -u containerd`, check /etc/containerd/config.toml, then `systemctl restart containerd`";
+    Check::new("containerd", outcome, cure)
+}
+
+/// A shell seldom has the proxy of the agent's unit. If they differ, this program starts over with the agent's.
+pub fn adopt_proxy_of(process: u32) -> Result<()> {
+    // It is empty for a process that has just ended.
+    let environment = std::fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+    let theirs = |name: &str| {
+        let mut entries = environment.split(|byte| *byte == 0);
+        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")).map(OsStr::from_bytes)
+    };
+    if environment.is_empty() || PROXY_VARIABLES.iter().all(|name| std::env::var_os(name).as_deref() == theirs(name)) {
+        return Ok(());
+    }
+    let mut again = Command::new(std::env::current_exe().context("cannot find this program's file")?);
+    for name in PROXY_VARIABLES {
+        match theirs(name) {
+            Some(value) => again.env(name, value),
+            None => again.env_remove(name),
+        };
+    }
+    Err(again.args(std::env::args_os().skip(1)).exec()).context("cannot start over with the agent's proxy")
+}
