@@ -126,7 +126,7 @@ fn no_secret_shows_in_a_whole_run_at_debug_level() {
         assert_eq!(said.sources_of(&secret), [].into(), "{secret} has leaked");
     }
 
-    // A config's checksum is told everywhere but to `doctor`, which tells of its images.
+    // The search has to find a planted text in each source. A checksum and an image's tag reach them all.
     let [raw, encoded] = ["planted-Vb6j", "planted-Ws8dLy4GoMi7"];
     let image = format!("{REGISTRY_NAME}/tool:{raw}");
     testbed.put_osc_secret(OSC_SECRET, POOL, osc.to_yaml(), &[("checksum/data-script", raw)]);
