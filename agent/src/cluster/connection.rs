@@ -118,7 +118,8 @@ impl Connection {
     }
 }
 
-fn proxy(access: &Access, server: &Uri) -> Result<Option<Intercept>> {
+/// The proxy on the way to `server`, if there is one.
+pub(crate) fn proxy(access: &Access, server: &Uri) -> Result<Option<Intercept>> {
     let (host, port) = (server.host().unwrap_or_default(), server.port_u16().unwrap_or(443));
     let Some(url) = access.proxy_url.clone().or_else(|| image::proxy::for_server("https", host, port)) else {
         return Ok(None);

@@ -22,6 +22,7 @@ pub mod watch;
 pub use access::{Access, Identity, Token};
 pub use api::{Api, Selector};
 pub use conditions::set_condition;
+pub(crate) use connection::proxy;
 pub use error::ApiError;
 pub use objects::{Lease, Node, Pod, Resource, Secret};
 pub use watch::{Matches, NodeView, SecretView};

@@ -107,7 +107,7 @@ fn a_join_fails_by_its_deadline_with_the_reason_and_succeeds_only_with_a_ready_n
     let node = testbed.container_node("worker-1");
     node.copy_in(&programs::ours("gardenadm"), "/usr/local/bin/gardenadm");
     let line = testbed.gardenadm(&["token", "create", "--print-join-command"]).success();
-    let fails_with = |timeout: &str, words: &str| {
+    let fails_with = |line: &str, timeout: &str, words: &str| {
         // On a loaded machine the deadline may come before the obstacle.
         wait_for(&format!("a join that fails with {words:?}"), DEADLINE, || {
             let failed = node.run(&["sh", "-c", &format!("{line} --timeout {timeout}")]);
@@ -118,14 +118,11 @@ fn a_join_fails_by_its_deadline_with_the_reason_and_succeeds_only_with_a_ready_n
         });
     };
 
-    node.sh(&format!(
-        "cp /etc/hosts /root/hosts; sed '/{API_SERVER_NAME}/s/^[^ ]*/127.0.0.1/' /root/hosts >/etc/hosts"
-    ));
-    fails_with("2s", "Connection refused");
+    let address = line.split_whitespace().find(|word| word.contains("://")).unwrap();
+    fails_with(&line.replace(address, "https://127.0.0.1:9"), "2s", "Connection refused");
     assert!(!node.exists(layout::BOOTSTRAP_TOKEN));
-    node.sh("cat /root/hosts >/etc/hosts");
     testbed.set_approval(Approval::Paused);
-    fails_with("15s", "awaits approval");
+    fails_with(&line, "15s", "awaits approval");
 
     testbed.set_approval(Approval::ByTheRules);
     node.sh(&line);

@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use host::Root;
 use http::Uri;
-use hyper_util::client::proxy::matcher::Matcher;
 use jiff::SignedDuration;
 
 use super::{Check, DEADLINE, Verdict, in_time};
@@ -102,8 +101,7 @@ async fn walk(root: &Root, config_dir: &Path, config: &Config, checks: &mut Vec<
 /// Behind a proxy, the only name that this machine has to know is the proxy's.
 async fn look_up(access: &Access) -> Result<String> {
     let server: Uri = access.server.parse().context("the API server's address is no URL")?;
-    let proxies = access.proxy_url.clone().map_or_else(Matcher::from_env, |url| Matcher::builder().all(url).build());
-    let proxy = proxies.intercept(&server);
+    let proxy = crate::cluster::proxy(access, &server)?;
     let (role, first_hop) = proxy.as_ref().map_or(("the API server", &server), |proxy| ("the proxy", proxy.uri()));
     let name = first_hop.host().unwrap_or_default().trim_matches(['[', ']']);
     let found = in_time(async { tokio::net::lookup_host((name, 0)).await?.next().context("it has no address") }).await;

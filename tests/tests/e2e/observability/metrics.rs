@@ -61,7 +61,6 @@ fn metrics_and_the_status_line_follow_applies_a_rollback_drift_and_an_outage() {
     for series in [
         &format!(r#"config_applied_timestamp_seconds{{checksum="{checksum}"}}"#),
         r#"apply_duration_seconds_sum{result="applied"}"#,
-        r#"image_pull_duration_seconds_count{result="pulled"}"#,
         r#"api_requests_total{method="POST",code="201"}"#,
         r#"certificate_expiration_timestamp_seconds{owner="kubelet"}"#,
     ] {
@@ -91,6 +90,7 @@ fn metrics_and_the_status_line_follow_applies_a_rollback_drift_and_an_outage() {
     wait_for_value(&node, r#"image_pull_duration_seconds_count{result="failed"}"#, |count| count > 0.0);
     testbed.registry().push("registry.test/tool:1", Image::default().file("/tool", "tool"));
     testbed.roll_out(&node, osc.set_file("/etc/greeting", "hello again"));
+    wait_for_exactly(&node, r#"image_pull_duration_seconds_count{result="pulled"}"#, 1);
 
     testbed.put_osc(&with_broken_kubelet(&osc));
     testbed.wait_for_condition("worker-1", APPLIED, "RolledBack");

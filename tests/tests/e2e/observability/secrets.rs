@@ -16,6 +16,9 @@ use crate::common::{AGENT, APPLIED, wait_for_log, with_broken_kubelet};
 const NODE: &str = "worker-1";
 const SECRET_FILE: &str = "/etc/app/password";
 const PASSWORDS: [&str; 2] = ["first-Xq7vLm2RtZp9", "second-Bn4kWc8YhJd3"];
+const TOKEN_SECRET: &str = "gardener-valitail";
+const TOKEN_FILE: &str = "/var/lib/valitail/auth-token";
+const SYNCED: &str = "synced-Hy2cRw6DnUb8";
 const INLINE: &str = "inline-Fg5sPu1NeKa6";
 const EDITED: &str = "edited-Tz3mHr9QvCx2";
 
@@ -73,7 +76,11 @@ fn key_lines(pem: &str) -> Vec<String> {
 #[test]
 fn no_secret_shows_in_a_whole_run_at_debug_level() {
     let testbed = Testbed::builder().registry_login().start();
-    let config = testbed.agent_config() + "logLevel: debug\n";
+    let mut config: Value = serde_yaml::from_str(&testbed.agent_config()).unwrap();
+    config["logLevel"] = json!("debug");
+    config["controllers"]["token"]["syncConfigs"] = json!([{"secretName": TOKEN_SECRET, "path": TOKEN_FILE}]);
+    let config = config.to_string();
+    testbed.put_secret(TOKEN_SECRET, "token", SYNCED);
     let mut osc = testbed.minimal_osc(NodeKind::Container);
     osc.set_file(AGENT_CONFIG, &config).set_secret_file(SECRET_FILE, "password", "key");
     osc.set_file("/etc/app/inline", INLINE);
@@ -95,6 +102,7 @@ fn no_secret_shows_in_a_whole_run_at_debug_level() {
     assert!(joined.succeeded(), "{joined}");
     said.add("gardenadm", joined.stdout + &joined.stderr);
     assert!(wait_for_log(&node, AGENT, "certificatesigningrequests").contains("Asked the API server"));
+    wait_for("the synced token", DEADLINE, || node.read(TOKEN_FILE).as_deref() == Some(SYNCED));
     said.listen(&testbed, &node);
 
     node.write(SECRET_FILE, EDITED.as_bytes(), 0o600);
@@ -121,7 +129,8 @@ fn no_secret_shows_in_a_whole_run_at_debug_level() {
     let key = BASE64_STANDARD.decode(kubeconfig["users"][0]["user"]["client-key-data"].as_str().unwrap()).unwrap();
     let keys = [String::from_utf8(key).unwrap(), node.read(layout::KUBELET_CLIENT_CERTIFICATE).unwrap()];
     let token_secret = token.trim_matches('\'').split_once('.').unwrap().1;
-    let texts = [token_secret, REGISTRY_PASSWORD, PASSWORDS[0], PASSWORDS[1], INLINE, EDITED].map(str::to_owned);
+    let texts =
+        [token_secret, REGISTRY_PASSWORD, PASSWORDS[0], PASSWORDS[1], SYNCED, INLINE, EDITED].map(str::to_owned);
     for secret in texts.into_iter().chain(keys.iter().flat_map(|pem| key_lines(pem))) {
         assert_eq!(said.sources_of(&secret), [].into(), "{secret} has leaked");
     }
