@@ -95,6 +95,7 @@ async fn the_health_port_opens_once_it_is_free_and_before_credentials() {
     let address = squatter.local_addr().unwrap();
     let mut config = fake.config_json();
     config["server"] = json!({"healthProbes": {"bindAddress": "127.0.0.1", "port": address.port()}});
+    config["server"]["metrics"] = json!({"bindAddress": "127.0.0.1"});
     fake.root.write(CONFIG, config.to_string(), 0o600).unwrap();
     fake.root.remove(layout::BOOTSTRAP_TOKEN).unwrap();
     let systemd = Systemd::at(format!("unix:path={}/no-bus", fake.root.dir().display()));
