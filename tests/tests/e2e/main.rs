@@ -2,17 +2,12 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helper functions fail their tests")]
 
-mod apply;
 mod common;
 mod containerd;
 mod crash;
-mod drift;
 mod duties;
 mod files;
-mod join;
 mod network;
-mod observability;
-mod pacing;
 mod registry;
 mod rollback;
 mod status;

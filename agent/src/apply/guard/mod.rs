@@ -18,6 +18,7 @@ use host::{Root, durable, layout, process};
 use serde::{Deserialize, Serialize};
 use systemd::{JobOutcome, Systemd, UnitName, units};
 
+pub(super) use self::watch::api_server_answers;
 pub use self::watch::run;
 use super::{Pass, ledger::Ledger, stage};
 

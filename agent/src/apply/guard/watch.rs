@@ -92,7 +92,7 @@ fn is_still_staged(machine: &Machine, note: &Note) -> bool {
 }
 
 /// What goes wrong on this machine, such as a config that does not load, is no excuse.
-async fn api_server_answers(machine: &Machine) -> bool {
+pub(in crate::apply) async fn api_server_answers(machine: &Machine) -> bool {
     let config = Config::load(&machine.root, &machine.config_dir, None).ok();
     let access = config.and_then(|(_, config)| credentials::load(&machine.root, &config).ok().flatten());
     let Some(api) = access.and_then(|access| Api::new(access).ok()) else { return true };

@@ -23,7 +23,7 @@ pub use self::rollback::Rejected;
 use super::{
     Pass,
     desired::Desired,
-    disk,
+    disk, guard,
     ledger::{Owed, Verb},
     resolve::Resolved,
 };
@@ -125,7 +125,9 @@ impl Pass<'_> {
             _ if *unit == UnitName::kubelet() => (Some(Probe::KUBELET), None),
             _ if *unit == UnitName::containerd() => (Some(Probe::Cri), None),
             _ if *unit == UnitName::agent() => {
-                let probe = |config: Config| Probe::Readyz(config.health_address);
+                // No agent gets ready without the API server, and `apply --live` has to work then too.
+                let kind = if guard::api_server_answers(self.machine).await { Probe::Readyz } else { Probe::Healthz };
+                let probe = |config: Config| kind(config.health_address);
                 (self.running_config().map(probe), resolved.agent_config(&self.machine.config_dir).map(probe))
             }
             _ => (None, None),

@@ -13,7 +13,8 @@ use crate::common::{AGENT, KUBELET, restarted, starts, wait_for_log, wait_for_st
 fn the_printed_command_joins_a_machine_with_no_restart_of_the_agent() {
     let testbed = Testbed::start();
     let mut osc = testbed.minimal_osc(NodeKind::Container);
-    osc.unit(AGENT)["content"] = include_str!("../../../systemd/units/gardener-node-agent.service").trim_end().into();
+    osc.unit(AGENT)["content"] =
+        include_str!("../../../../systemd/units/gardener-node-agent.service").trim_end().into();
     let checksum = testbed.put_osc(&osc);
     let node = testbed.container_node("Worker-1");
     node.copy_in(&programs::ours("gardenadm"), "/usr/local/bin/gardenadm");
