@@ -58,11 +58,11 @@ fn user_data_sets_nothing_back(testbed: &Testbed, node: &dyn Machine, osc: &mut 
     testbed.registry().push(NEW_IMAGE, Image::default().file("/gardener-node-agent", newer));
     let config = testbed.agent_config().replace(OSC_SECRET, NEW_SECRET);
     osc.set_image_file(layout::AGENT_BINARY, NEW_IMAGE, "/gardener-node-agent").set_file(AGENT_CONFIG, &config);
-    testbed.put_osc_secret(NEW_SECRET, POOL, osc.to_yaml(), &[]);
-    testbed.roll_out(node, osc);
+    let checksum = testbed.put_osc_secret(NEW_SECRET, POOL, osc.to_yaml(), &[]);
     // The Node moves to the new Secret, and the config of day one now leads nowhere.
     let label = format!("worker.gardener.cloud/gardener-node-agent-secret-name={NEW_SECRET}");
     testbed.kubectl(&["label", "--overwrite", "node", node.name(), &label]).success();
+    testbed.wait_for_checksum(node.name(), &checksum, DEADLINE);
     testbed.kubectl(&["delete", "secret", "-n", "kube-system", OSC_SECRET]).success();
     let unit = format!("{}/{AGENT}", layout::UNIT_DIR);
     let kept = [layout::AGENT_BINARY, layout::AGENT_KUBECONFIG, layout::KUBELET_KUBECONFIG, &unit].join(" ");
