@@ -278,8 +278,9 @@ fn overload(testbed: &Testbed, node: &dyn Machine, osc: &mut Osc, relay: &Relay)
 }
 
 fn crowd(testbed: &Testbed, relay: &Relay) {
-    /// Less than this much traffic cannot hold even one of the other Nodes.
     const NODE_SIZE: usize = 4096;
+    /// Room for the unit check's report each minute, with its echo. The others' changes come to 25 times as much.
+    const OWN_REPORTS: usize = 16 * NODE_SIZE;
     let user = agent_user(NODE);
     // The requests and bytes for each heartbeat, from the one just seen to the first after `work`.
     let traffic = |work: &dyn Fn()| {
@@ -308,6 +309,9 @@ fn crowd(testbed: &Testbed, relay: &Relay) {
         }
     });
     eprintln!("{alone} bytes for a heartbeat alone; {crowded} for {beats} and {} requests in a crowd", requests.len());
-    assert!(requests.iter().all(|it| it.resource == "leases" && it.verb == "update"), "{requests:?}");
-    assert!(crowded < alone * beats + NODE_SIZE, "{crowded} bytes for {beats} heartbeats, {alone} for one alone");
+    let is_periodic = |it: &testbed::Request| {
+        matches!((it.verb.as_str(), it.resource.as_str()), ("update", "leases") | ("patch", "nodes/status"))
+    };
+    assert!(requests.iter().all(is_periodic), "{requests:?}");
+    assert!(crowded < alone * beats + OWN_REPORTS, "{crowded} bytes for {beats} heartbeats, {alone} for one alone");
 }
