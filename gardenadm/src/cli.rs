@@ -2,15 +2,23 @@
 
 use std::{ffi::OsString, process::ExitCode};
 
-use anyhow::Result;
-use clap::{Parser, Subcommand};
+use anyhow::{Result, bail};
+use clap::{CommandFactory, Parser, Subcommand};
 use host::logging::{self, Format, Level};
 
-use crate::{join, output, token};
+use crate::{cluster, controller, credentials, join, output, pool, reset, token};
 
-/// Makes bootstrap tokens and joins machines to a Kubernetes cluster.
+const EXAMPLES: &str = "\
+A pool of nodes on plain Kubernetes:
+  gardenadm cluster setup
+  gardenadm controller &
+  gardenadm pool example > pool.yaml
+  gardenadm pool apply -f pool.yaml
+  gardenadm token create --print-join-command    # paste its output on each machine";
+
+/// Joins machines to a Kubernetes cluster, and runs pools of them.
 #[derive(Parser)]
-#[command(name = "gardenadm", version)]
+#[command(name = "gardenadm", version, after_help = EXAMPLES)]
 pub struct Cli {
     /// How much to log: debug, info or error
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
@@ -18,6 +26,8 @@ pub struct Cli {
     /// How to log: text or json
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
     log_format: Format,
+    #[command(flatten)]
+    cluster: credentials::Flags,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -29,6 +39,23 @@ pub enum Command {
     Token(token::Command),
     /// Make this machine a worker of a cluster
     Join(join::Args),
+    /// Drain this machine's Node, delete it, and clean the machine
+    Reset(reset::Args),
+    /// Prepare a plain Kubernetes cluster
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Approve the certificates of agents and kubelets on a plain cluster, until it is stopped
+    Controller(controller::Args),
+    /// Configure a pool of nodes, and see how it stands
+    #[command(subcommand)]
+    Pool(pool::Command),
+    /// Print the completions for a shell
+    Completion { shell: clap_complete::Shell },
+    #[command(hide = true, aliases = ["bootstrap", "connect", "discover", "restore"], disable_help_flag = true)]
+    Init {
+        #[arg(allow_hyphen_values = true)]
+        ignored: Vec<OsString>,
+    },
 }
 
 pub fn main(args: Vec<OsString>) -> ExitCode {
@@ -54,8 +81,18 @@ fn run(cli: Cli) -> Result<()> {
     logging::configure(cli.log_level, cli.log_format);
     let outcome = runtime.block_on(async {
         match cli.command {
-            Command::Token(command) => token::run(command).await,
+            Command::Token(command) => token::run(command, &cli.cluster).await,
             Command::Join(args) => join::run(args).await,
+            Command::Reset(args) => reset::run(args, &cli.cluster).await,
+            Command::Cluster(command) => cluster::run(command, &cli.cluster).await,
+            Command::Controller(args) => controller::run(args, &cli.cluster).await,
+            Command::Pool(command) => pool::run(command, &cli.cluster).await,
+            Command::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "gardenadm", &mut script);
+                output::result(String::from_utf8_lossy(&script).trim_end())
+            }
+            Command::Init { .. } => bail!("{}", join::WORKERS_ONLY),
         }
     });
     // A name look-up that hangs must not outlast a deadline.
@@ -89,7 +126,10 @@ mod tests {
             "--log-format=json token list --with-token-secrets",
             "token create abcdef.0123456789abcdef -d text -v 24h -j -w pool",
             "token create --validity=10m -r -c --shoot-namespace a --shoot-name b",
-            "token delete a b c",
+            "token delete a b c --kubeconfig k --context c",
+            "join s --bootstrap-token t --ca-certificate c -w pool -z zone",
+            "reset s --token t --ca-certificate c --drain-timeout 0",
+            "discover --some-flag value",
         ] {
             assert_eq!(parse(line).err(), None, "{line}");
         }
@@ -100,6 +140,8 @@ mod tests {
         for (line, said) in [
             ("token create --validity 9m59s", "between 10m and 24h"),
             ("token create --validity 24h1s", "between 10m and 24h"),
+            ("reset --drain-timeout=-1s", "--drain-timeout"),
+            ("pool apply -f x --serial --spread 1m", "cannot be used with"),
             ("token delete", "<TOKEN>"),
             ("token generate abcdef.0123456789abcdef", "unexpected argument <token>"),
             ("join server", "--bootstrap-token"),

@@ -1,11 +1,15 @@
-//! Makes bootstrap tokens and joins machines to a Kubernetes cluster. Each command has a folder.
+//! Joins machines to a Kubernetes cluster, and runs pools of them. Each command has a folder.
 
 mod cli;
+mod cluster;
+mod controller;
 mod credentials;
+mod entry;
 mod join;
 mod objects;
 mod output;
 mod pool;
+mod reset;
 mod token;
 
 use std::{ffi::OsString, path::Path, process::ExitCode};

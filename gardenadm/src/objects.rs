@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use agent::cluster::{
-    Node, Resource, Secret,
+    Node, Pod, Resource, Secret,
     names::NAMESPACE,
-    objects::{Condition, Kind, Metadata, WholeMetadata},
+    objects::{CertificateSigningRequest, Condition, Kind, Metadata, PodStatus, WholeMetadata},
 };
+use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::Value;
 
 macro_rules! resource {
     ($type:ty, $($metadata:ident).+, $kind:expr) => {
@@ -82,5 +84,105 @@ impl BootedNode {
     /// The kernel's random ID of the boot in which the kubelet last reported.
     pub fn boot_id(&self) -> Option<&str> {
         Some(self.status.node_info.boot_id.as_str()).filter(|id| !id.is_empty())
+    }
+}
+
+/// A certificate request of anybody's.
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct SigningRequest {
+    metadata: WholeMetadata,
+    pub spec: SigningSpec,
+    pub status: Conditions,
+}
+resource!(SigningRequest, metadata.known, CertificateSigningRequest::KIND);
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SigningSpec {
+    /// PEM, in base64.
+    pub request: String,
+    pub signer_name: String,
+    pub usages: Vec<String>,
+    pub username: String,
+    pub groups: Vec<String>,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Conditions {
+    pub conditions: Vec<Condition>,
+}
+
+impl SigningRequest {
+    pub fn age_in_seconds(&self, now: Timestamp) -> i64 {
+        let created = self.metadata.other.get("creationTimestamp").and_then(|time| time.as_str()?.parse().ok());
+        created.map_or(i64::MAX, |created| now.duration_since(created).as_secs())
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Service {
+    metadata: Metadata,
+    pub spec: ServiceSpec,
+}
+resource!(
+    Service,
+    metadata,
+    Kind { api_version: "v1", name: "Service", plural: "services", namespace: Some(NAMESPACE) }
+);
+
+#[derive(Deserialize)]
+pub struct ServiceSpec {
+    #[serde(default, rename = "clusterIP")]
+    pub cluster_ip: String,
+}
+
+/// Gardener's copy of the Shoot.
+#[derive(Deserialize)]
+pub struct Cluster {
+    metadata: Metadata,
+    #[serde(default)]
+    pub spec: Value,
+}
+resource!(
+    Cluster,
+    metadata,
+    Kind { api_version: "extensions.gardener.cloud/v1alpha1", name: "Cluster", plural: "clusters", namespace: None }
+);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct DisruptionBudget {
+    metadata: Metadata,
+    pub spec: Value,
+    pub status: Value,
+}
+resource!(
+    DisruptionBudget,
+    metadata,
+    Kind { api_version: "policy/v1", name: "PodDisruptionBudget", plural: "poddisruptionbudgets", namespace: None }
+);
+
+/// A Pod, with what a drain needs to know.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct DrainedPod {
+    metadata: WholeMetadata,
+    status: PodStatus,
+}
+resource!(DrainedPod, metadata.known, Pod::KIND);
+
+impl DrainedPod {
+    /// Pods that have ended, mirror Pods and those of DaemonSets go with their Node.
+    pub fn has_to_leave(&self) -> bool {
+        let mut owners = self.metadata.other.get("ownerReferences").and_then(Value::as_array).into_iter().flatten();
+        !matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+            && self.annotation("kubernetes.io/config.mirror").is_none()
+            && !owners.any(|owner| owner["kind"] == "DaemonSet")
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.metadata.other.contains_key("deletionTimestamp")
     }
 }

@@ -5,6 +5,14 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use host::logging::one_line;
 
+/// The form of a report.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
 /// Prints a result. A reader that has left, as `head` does, is no failure.
 pub fn result(text: &str) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
@@ -16,6 +24,15 @@ pub fn result(text: &str) -> Result<()> {
 /// Prints progress or an error.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// An address that works for the operator, such as that of a tunnel, is of no use to another machine.
+pub fn warn_of_loopback(server: &str) {
+    let uri = server.parse::<http::Uri>().unwrap_or_default();
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback()) {
+        note(&format!("warning: no other machine can reach {server}: replace it with the API server's own address"));
+    }
 }
 
 /// Lays rows out as kubectl does.

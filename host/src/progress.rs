@@ -55,7 +55,7 @@ impl Report {
 /// A program's handle on its own report. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Progress {
-    root: Root,
+    root: Option<Root>,
     program: &'static str,
     report: Arc<Mutex<Report>>,
     changes: watch::Sender<()>,
@@ -65,10 +65,19 @@ impl Progress {
     /// Takes over the phases of this program's earlier runs, but not what they waited for.
     pub fn new(root: &Root, program: &'static str) -> Self {
         let report = Report { version: FORMAT_VERSION, waiting: BTreeMap::new(), ..Report::read(root, program) };
-        let progress =
-            Self { root: root.clone(), program, report: Arc::new(Mutex::new(report)), changes: watch::Sender::new(()) };
+        let progress = Self {
+            root: Some(root.clone()),
+            program,
+            report: Arc::new(Mutex::new(report)),
+            changes: watch::Sender::new(()),
+        };
         progress.change(|_| true);
         progress
+    }
+
+    /// For a program that is not part of a node: it only logs.
+    pub fn unpublished(program: &'static str) -> Self {
+        Self { root: None, program, report: Arc::default(), changes: watch::Sender::new(()) }
     }
 
     /// Records that a phase is finished. Only the first time counts.
@@ -119,7 +128,8 @@ impl Progress {
 
     /// Atomic for readers, but not synced: `/run` does not outlive a power cut.
     fn publish(&self, report: &Report) -> Result<()> {
-        let file = self.root.entry(file_of(self.program))?;
+        let Some(root) = &self.root else { return Ok(()) };
+        let file = root.entry(file_of(self.program))?;
         durable::create_dirs_unsynced(durable::parent(&file))?;
         let staged = durable::sibling(&file);
         fs::write(&staged, serde_json::to_vec(report)?)?;

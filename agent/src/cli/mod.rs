@@ -4,11 +4,11 @@ mod apply;
 pub mod diff;
 mod doctor;
 mod history;
-mod input;
+pub mod input;
 mod live;
 pub mod output;
 mod plan;
-mod secrecy;
+pub mod secrecy;
 mod status;
 mod validate;
 

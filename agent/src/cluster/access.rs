@@ -78,7 +78,8 @@ impl Access {
             .with_context(|| format!("the kubeconfig {} is unusable", kubeconfig.display()))
     }
 
-    fn parse(root: &Root, dir: &Path, bytes: &[u8]) -> Result<Self> {
+    /// The same for a kubeconfig's bytes, whose relative paths start at `dir`.
+    pub fn parse(root: &Root, dir: &Path, bytes: &[u8]) -> Result<Self> {
         // The parser's message could quote a key.
         let file = crate::yaml::parse(bytes).map_err(|_| anyhow!("it is not valid YAML: restore it"))?;
         let current = text(&file, "current-context").context("current-context is not set: set it")?;

@@ -23,7 +23,7 @@ const JSON: &str = "application/json";
 
 type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-/// Which objects a list or watch is about. There is none for "all".
+/// Which objects a list or watch is about.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
     parameter: &'static str,
@@ -31,6 +31,11 @@ pub struct Selector {
 }
 
 impl Selector {
+    /// All of them. The agent never asks for that: it is for an operator's commands.
+    pub fn everything() -> Self {
+        Self { parameter: "labelSelector", expression: String::new() }
+    }
+
     /// The object called `name`.
     pub fn name(name: &str) -> Self {
         Self::field("metadata.name", name)
@@ -173,6 +178,12 @@ impl Api {
         Ok(if_found(self.exchange(Method::DELETE, &self.object_path(&T::KIND, name)?, None).await)?.is_some())
     }
 
+    /// Sends `body` to any path, for what has no method here, such as a subresource.
+    pub async fn request(&self, method: &str, path: &str, content_type: &str, body: &Value) -> Result<Value> {
+        let method = method.parse().map_err(|_| ApiError::Malformed(format!("{method:?} is no method")))?;
+        decode(&self.exchange(method, path, Some((content_type, body))).await?)
+    }
+
     pub(super) async fn list_with_version<T: Resource>(&self, selector: &Selector) -> Result<List<T>> {
         decode(&self.exchange(Method::GET, &self.selection_path(&T::KIND, selector), None).await?)
     }
@@ -209,7 +220,8 @@ impl Api {
         format!("/{prefix}/{}/{scope}{}", kind.api_version, kind.plural)
     }
 
-    fn object_path(&self, kind: &Kind, name: &str) -> Result<String> {
+    /// The path of one object.
+    pub fn object_path(&self, kind: &Kind, name: &str) -> Result<String> {
         // These would address the whole collection, or something else.
         if matches!(name, "" | "." | "..") || name.contains('/') {
             return Err(ApiError::NotFound(format!("no {} can be called {name:?}", kind.name)));

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use agent::cluster::{Access, Token};
-use anyhow::{Context, Result, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use agent::cluster::Access;
+use anyhow::{Result, ensure};
+
+use crate::{entry, pool};
 
 #[derive(clap::Args)]
 #[command(after_help = "`gardenadm token create --print-join-command` prints this command with all its values.")]
@@ -18,9 +19,17 @@ pub struct Args {
     /// The cluster's CA bundle: PEM, in base64
     #[arg(long, value_name = "BASE64")]
     ca_certificate: String,
-    /// The Secret in kube-system that holds this machine's OperatingSystemConfig
+    /// The Secret in kube-system that holds this machine's OperatingSystemConfig [default: that of the Shoot's pool]
     #[arg(long = "gardener-node-agent-secret-name", value_name = "NAME", value_parser = parse_secret_name)]
-    pub(super) secret_name: String,
+    pub(super) secret_name: Option<String>,
+    /// In a self-hosted Gardener cluster: the pool [default: the Shoot's first worker pool]
+    #[arg(short, long, value_name = "POOL", value_parser = pool::parse_name, conflicts_with = "secret_name")]
+    pub(super) worker_pool_name: Option<String>,
+    /// The machine's zone; needed in a pool with several
+    #[arg(short, long, value_parser = pool::parse_name)]
+    pub(super) zone: Option<String>,
+    #[arg(long, hide = true)]
+    pub(super) control_plane: bool,
     /// The image that holds the agent [default: the gardener-node-agent beside this program]
     #[arg(long, value_name = "REFERENCE", value_parser = parse_image)]
     pub(super) agent_image: Option<String>,
@@ -34,20 +43,7 @@ pub struct Args {
 
 impl Args {
     pub(super) fn access(&self) -> Result<Access> {
-        let (address, token) = (self.address.trim(), self.bootstrap_token.trim());
-        ensure!(!token.is_empty(), "--bootstrap-token is empty: `gardenadm token create` makes one");
-        let ca = BASE64_STANDARD.decode(self.ca_certificate.split_whitespace().collect::<String>());
-        let ca = ca.ok().context("--ca-certificate is not base64: pass what `base64 -w0 ca.crt` prints")?;
-        ensure!(
-            String::from_utf8_lossy(&ca).contains("-----BEGIN CERTIFICATE-----"),
-            "--ca-certificate holds no PEM certificate: pass what `base64 -w0 ca.crt` prints"
-        );
-        Ok(Access {
-            server: if address.contains("://") { address.to_owned() } else { format!("https://{address}") },
-            ca,
-            token: Some(Token::Inline(token.to_owned())),
-            ..Access::default()
-        })
+        entry::token_access(&self.address, "--bootstrap-token", &self.bootstrap_token, &self.ca_certificate)
     }
 }
 
@@ -70,6 +66,7 @@ fn parse_timeout(text: &str) -> Result<Duration> {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use base64::{Engine, prelude::BASE64_STANDARD};
     use clap::Parser;
 
     use super::*;

@@ -7,7 +7,7 @@ use host::{Root, durable, layout, progress::Report};
 use serde_json::json;
 use systemd::{JobOutcome, Systemd, UnitName};
 
-use super::{Args, narrator::PROGRAMS};
+use super::{Args, Placement, narrator::PROGRAMS};
 
 /// Our own copy, which acts as init under this name.
 pub const INIT_BINARY: &str = "/opt/bin/gardener-node-init";
@@ -27,7 +27,13 @@ pub fn agent_source(image: Option<&str>, own_program: &Path) -> Result<[String; 
 }
 
 /// The files with which the agent starts.
-pub fn write_files(root: &Root, args: &Args, host_name: &str, kubernetes_version: &str) -> Result<()> {
+pub fn write_files(
+    root: &Root,
+    args: &Args,
+    placement: &Placement,
+    host_name: &str,
+    kubernetes_version: &str,
+) -> Result<()> {
     let access = args.access()?;
     let config = agent::yaml::to_json(&json!({
         "apiVersion": "nodeagent.config.gardener.cloud/v1alpha1",
@@ -35,13 +41,14 @@ pub fn write_files(root: &Root, args: &Args, host_name: &str, kubernetes_version
         "apiServer": {"server": access.server, "caFile": layout::CLUSTER_CA},
         "bootstrap": {},
         "controllers": {
-            "operatingSystemConfig": {"secretName": args.secret_name, "kubernetesVersion": kubernetes_version},
+            "operatingSystemConfig": {"secretName": placement.secret_name, "kubernetesVersion": kubernetes_version},
             "token": {"syncPeriod": "12h0m0s"},
         },
     }));
     agent::config::Config::decode(config.as_bytes()).context("the agent would refuse its config")?;
     root.write(layout::CLUSTER_CA, &access.ca, 0o640)?;
     root.write(layout::MACHINE_NAME, host_name, 0o640)?;
+    placement.zone.iter().try_for_each(|zone| root.write(layout::ZONE, zone, 0o600))?;
     root.write(layout::BOOTSTRAP_TOKEN, args.bootstrap_token.trim(), 0o640)?;
     root.write(format!("{}/config-v{}.yaml", layout::BASE_DIR, env!("CARGO_PKG_VERSION")), config, 0o600)
 }
@@ -103,10 +110,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let root = Root::at(dir.path());
         let args = args(&BASE64_STANDARD.encode(CA));
-        assert!(write_files(&root, &args, "host", "unknown").is_err());
+        let placement = Placement { secret_name: "no".into(), agent_image: None, zone: None };
+        assert!(write_files(&root, &args, &placement, "host", "unknown").is_err());
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 
-        write_files(&root, &args, "host", "1.34.3").unwrap();
+        write_files(&root, &args, &placement, "host", "1.34.3").unwrap();
 
         let mode = |path: &Path| fs::metadata(root.entry(path).unwrap()).unwrap().mode() & 0o7777;
         for (path, text) in [(layout::BOOTSTRAP_TOKEN, TOKEN), (layout::CLUSTER_CA, CA), (layout::MACHINE_NAME, "host")]

@@ -5,9 +5,10 @@ mod check;
 mod install;
 mod narrator;
 mod node;
+mod shoot;
 mod wait;
 
-use agent::cluster::Api;
+use agent::{cluster::Api, config::Config};
 use anyhow::{Context, Result, bail, ensure};
 use host::{Root, layout};
 use systemd::Systemd;
@@ -17,7 +18,18 @@ pub use self::{args::Args, install::INIT_BINARY};
 use self::{check::Standing, narrator::Narrator, node::Machine};
 use crate::{output, token::Token};
 
+/// The answer to all that concerns a control plane.
+pub const WORKERS_ONLY: &str = "this gardenadm manages workers only: Gardener's own gardenadm does that";
+
+/// Where in the cluster the machine belongs.
+struct Placement {
+    secret_name: String,
+    agent_image: Option<String>,
+    zone: Option<String>,
+}
+
 pub async fn run(args: Args) -> Result<()> {
+    ensure!(!args.control_plane, WORKERS_ONLY);
     let (root, systemd) = (Root::live(), Systemd::system());
     let narrator = Narrator::new(root.clone());
     let Ok(outcome) = timeout(args.timeout, join(&args, &root, &systemd, &narrator)).await else {
@@ -46,18 +58,28 @@ async fn join(args: &Args, root: &Root, systemd: &Systemd, narrator: &Narrator) 
         narrator.reached("found this machine already joined");
     } else {
         let own_program = std::env::current_exe().context("cannot find gardenadm's own file")?;
-        let source = install::agent_source(args.agent_image.as_deref(), &own_program)?;
         let version = check::cluster_version(&api, narrator).await?;
-        check::name_is_free(&api, &machine).await?;
+        let placement = match args.secret_name.clone() {
+            Some(secret_name) => {
+                check::name_is_free(&api, &machine).await?;
+                Placement { secret_name, agent_image: args.agent_image.clone(), zone: args.zone.clone() }
+            }
+            None => {
+                narrator.waiting("Gardener has not approved gardenadm's certificate request yet".to_owned());
+                shoot::placement(&api, args, &machine).await?
+            }
+        };
+        let source = install::agent_source(placement.agent_image.as_deref(), &own_program)?;
         narrator.reached(&format!("reached the cluster, Kubernetes {version}"));
-        install::write_files(root, args, &machine.host_name, &version)?;
+        install::write_files(root, args, &placement, &machine.host_name, &version)?;
         install::write_init(root, &own_program, &source)?;
         install::start(root, systemd).await?;
         narrator.reached("started gardener-node-init.service");
     }
     if !args.no_wait {
         narrator.follow_programs();
-        wait::until_ready(root, systemd, &machine, &args.secret_name, narrator).await?;
+        let (_, config) = Config::load(root, layout::BASE_DIR.as_ref(), None)?;
+        wait::until_ready(root, systemd, &machine, &config.secret_name, narrator).await?;
     }
     Ok(match (standing, args.no_wait) {
         (Standing::Joined, _) => "This machine has already successfully joined the cluster as a worker!",

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{SECRET_TYPE, Token, value::secret_name};
 use crate::{
-    credentials::as_operator,
+    credentials::Flags,
     objects::{ConfigMap, Shoot},
     output::{self, shell_word},
     pool,
@@ -57,26 +57,30 @@ enum Line {
     Reset,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Args, flags: &Flags) -> Result<()> {
     let token =
         args.token.as_deref().filter(|text| !text.trim().is_empty()).map_or_else(Token::generate, str::parse)?;
     let description = args.description()?;
     if args.print_join_command {
         pool::parse_name(&args.worker_pool_name).context("--worker-pool-name")?;
     }
-    as_operator(async |api| {
-        // First, so that a failure leaves no token behind.
-        let line = args.line(api).await?;
-        let end = Timestamp::now().checked_add(args.validity)?;
-        match api.create::<Secret>(&secret(&token, &description, end)).await {
-            Ok(_) => output::result(&line.render(&token, &api.access())),
-            Err(ApiError::Conflict(_)) => {
-                bail!("a bootstrap token with the ID {:?} already exists: delete it, or choose another", token.id)
+    flags
+        .run(async |api| {
+            // First, so that a failure leaves no token behind.
+            let line = args.line(api).await?;
+            if !matches!(line, Line::Token) {
+                output::warn_of_loopback(&api.access().server);
             }
-            Err(error) => Err(error).context("cannot create the bootstrap token"),
-        }
-    })
-    .await
+            let end = Timestamp::now().checked_add(args.validity)?;
+            match api.create::<Secret>(&secret(&token, &description, end)).await {
+                Ok(_) => output::result(&line.render(&token, &api.access())),
+                Err(ApiError::Conflict(_)) => {
+                    bail!("a bootstrap token with the ID {:?} already exists: delete it, or choose another", token.id)
+                }
+                Err(error) => Err(error).context("cannot create the bootstrap token"),
+            }
+        })
+        .await
 }
 
 impl Args {

@@ -4,7 +4,7 @@ use agent::cluster::Secret;
 use anyhow::{Context, Result};
 
 use super::value::{id_in, secret_name};
-use crate::{credentials::as_operator, output};
+use crate::{credentials::Flags, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +13,7 @@ pub struct Args {
     values: Vec<String>,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Args, flags: &Flags) -> Result<()> {
     // By its place, as a mistyped token is still mostly secret.
     let ids = args.values.iter().zip(1..).map(|(value, place)| {
         id_in(value).with_context(|| {
@@ -21,15 +21,16 @@ pub async fn run(args: Args) -> Result<()> {
         })
     });
     let ids = ids.collect::<Result<Vec<_>>>()?;
-    as_operator(async |api| {
-        for id in ids {
-            let deleted = api.delete::<Secret>(&secret_name(&id)).await;
-            output::result(&match deleted.with_context(|| format!("cannot delete the bootstrap token {id:?}"))? {
-                true => format!("bootstrap token {id:?} deleted"),
-                false => format!("Error from server (NotFound): bootstrap token {id:?} not found"),
-            })?;
-        }
-        Ok(())
-    })
-    .await
+    flags
+        .run(async |api| {
+            for id in ids {
+                let deleted = api.delete::<Secret>(&secret_name(&id)).await;
+                output::result(&match deleted.with_context(|| format!("cannot delete the bootstrap token {id:?}"))? {
+                    true => format!("bootstrap token {id:?} deleted"),
+                    false => format!("Error from server (NotFound): bootstrap token {id:?} not found"),
+                })?;
+            }
+            Ok(())
+        })
+        .await
 }

@@ -4,23 +4,33 @@ use agent::cluster::{Resource, Selector};
 use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
+use serde_json::{Value, json};
 
 use super::SECRET_TYPE;
-use crate::{credentials::as_operator, objects::DatedSecret, output};
+use crate::{credentials::Flags, objects::DatedSecret, output};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Show the secret half of each token too
     #[arg(long, visible_alias = "with-token-secrets")]
     with_token_secret: bool,
+    /// The form of the report
+    #[arg(short, long, value_enum, default_value_t)]
+    output: output::Format,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    as_operator(async |api| {
-        let secrets = api.list(&Selector::field("type", SECRET_TYPE)).await.context("cannot list the tokens")?;
-        output::result(&render(&secrets, args.with_token_secret, Timestamp::now()))
-    })
-    .await
+pub async fn run(args: Args, flags: &Flags) -> Result<()> {
+    flags
+        .run(async |api| {
+            let secrets = api.list(&Selector::field("type", SECRET_TYPE)).await.context("cannot list the tokens")?;
+            output::result(&match args.output {
+                output::Format::Text => render(&secrets, args.with_token_secret, Timestamp::now()),
+                output::Format::Json => {
+                    format!("{:#}", Value::from_iter(secrets.iter().map(|it| entry(it, args.with_token_secret))))
+                }
+            })
+        })
+        .await
 }
 
 fn render(secrets: &[DatedSecret], with_secret: bool, now: Timestamp) -> String {
@@ -36,11 +46,24 @@ fn render(secrets: &[DatedSecret], with_secret: bool, now: Timestamp) -> String 
     output::table(&rows)
 }
 
+fn field(secret: &DatedSecret, key: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&BASE64_STANDARD.decode(secret.data.get(key)?).ok()?).into_owned())
+}
+
+fn entry(secret: &DatedSecret, with_secret: bool) -> Value {
+    let field = |key| field(secret, key);
+    let whole = field("token-id").zip(field("token-secret")).map(|(id, secret)| format!("{id}.{secret}"));
+    json!({
+        "name": secret.name(),
+        "id": field("token-id"),
+        "token": whole.filter(|_| with_secret),
+        "expiration": field("expiration"),
+        "description": field("description"),
+    })
+}
+
 fn row(secret: &DatedSecret, now: Timestamp) -> Vec<String> {
-    let field = |key| {
-        let bytes = secret.data.get(key).and_then(|text| BASE64_STANDARD.decode(text).ok());
-        String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
-    };
+    let field = |key| field(secret, key).unwrap_or_default();
     let expiration = match field("expiration").parse::<Timestamp>() {
         Ok(end) => format!("{} ({end:.0})", output::span(end.duration_since(now).as_secs())),
         Err(_) if field("expiration").is_empty() => "<never>".to_owned(),

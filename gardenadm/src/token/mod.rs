@@ -24,11 +24,11 @@ pub enum Command {
     Delete(delete::Args),
 }
 
-pub async fn run(command: Command) -> Result<()> {
+pub async fn run(command: Command, flags: &crate::credentials::Flags) -> Result<()> {
     match command {
-        Command::List(args) => list::run(args).await,
+        Command::List(args) => list::run(args, flags).await,
         Command::Generate => output::result(&Token::generate()?.expose()),
-        Command::Create(args) => create::run(args).await,
-        Command::Delete(args) => delete::run(args).await,
+        Command::Create(args) => create::run(args, flags).await,
+        Command::Delete(args) => delete::run(args, flags).await,
     }
 }

@@ -1,14 +1,40 @@
 //! A worker pool, which is the Secret that holds its OperatingSystemConfig.
 
+mod apply;
+mod diff;
+mod example;
+mod rollout;
+mod status;
+
 use agent::{
     cluster::{
-        Api, Resource, Secret, Selector,
+        Api, Node, Resource, Secret, Selector,
         names::{NAMESPACE, OSC_KEY, label},
     },
     osc::{Content, Osc},
 };
 use anyhow::{Context, Result, ensure};
 use host::layout::AGENT_BINARY;
+
+use crate::credentials::Flags;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print a working OperatingSystemConfig for this cluster
+    Example(example::Args),
+    /// Check a config, show what it changes, and give it to a pool
+    Apply(apply::Args),
+    /// List the nodes with their checksum, heartbeat, drift and last error
+    Status(status::Args),
+}
+
+pub async fn run(command: Command, flags: &Flags) -> Result<()> {
+    match command {
+        Command::Example(args) => example::run(args, flags).await,
+        Command::Apply(args) => apply::run(args, flags).await,
+        Command::Status(args) => status::run(args, flags).await,
+    }
+}
 
 /// Reads a pool's name, which is a label's value.
 pub fn parse_name(text: &str) -> Result<String> {
@@ -17,24 +43,38 @@ pub fn parse_name(text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
-/// The pool's Secret. Of several, as during a rollout, the first.
+/// The name of a new pool's Secret, and so of its serial Lease. The admission policy knows the prefix.
+fn secret_name(pool: &str) -> String {
+    format!("node-pool-{}", pool.to_lowercase().replace('_', "."))
+}
+
+/// The pool's Secret, which has to exist.
 pub async fn secret(api: &Api, pool: &str) -> Result<Secret> {
-    let secrets = api.list::<Secret>(&Selector::label(label::POOL, pool)).await;
-    let secrets = secrets.with_context(|| format!("cannot look for the config of pool {pool}"))?;
-    let mut configs = secrets.into_iter().filter(|secret| secret.label(label::ROLE) == Some(label::ROLE_OSC));
-    let first = configs.next().with_context(|| {
+    find_secret(api, pool).await?.with_context(|| {
         format!(
-            "no Secret in {NAMESPACE} has the labels {}={} and {}={pool}: create it, or name another pool with \
-             --worker-pool-name",
+            "no Secret in {NAMESPACE} has the labels {}={} and {}={pool}: create it with `gardenadm pool apply`, or \
+             name another pool with --worker-pool-name",
             label::ROLE,
             label::ROLE_OSC,
             label::POOL
         )
-    })?;
-    if configs.next().is_some() {
+    })
+}
+
+/// The pool's Secret. Of several, as during a rollout, the first.
+async fn find_secret(api: &Api, pool: &str) -> Result<Option<Secret>> {
+    let secrets = api.list::<Secret>(&Selector::label(label::POOL, pool)).await;
+    let secrets = secrets.with_context(|| format!("cannot look for the config of pool {pool}"))?;
+    let mut configs = secrets.into_iter().filter(|secret| secret.label(label::ROLE) == Some(label::ROLE_OSC));
+    let first = configs.next();
+    if let Some((first, _)) = first.as_ref().zip(configs.next()) {
         tracing::warn!("Pool {pool} has several configs; taking {}", first.name());
     }
     Ok(first)
+}
+
+async fn nodes(api: &Api, pool: &str) -> Result<Vec<Node>> {
+    api.list(&Selector::label(label::POOL, pool)).await.with_context(|| format!("cannot list the Nodes of pool {pool}"))
 }
 
 /// The image from which the config in `secret` installs the agent, if it does.

@@ -1,0 +1,95 @@
+//! Of several controllers, the one that holds a Lease works. Clocks are never compared between machines.
+
+use std::{convert::Infallible, time::Duration};
+
+use agent::cluster::{
+    Api, ApiError, Lease,
+    objects::{LeaseSpec, micro_time},
+};
+use anyhow::Result;
+use host::retry::Retry;
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::time::{Instant, timeout};
+
+use super::Gauges;
+
+const LEASE: &str = "gardenadm-controller";
+const LEASE_SECONDS: u8 = 15;
+/// A leader that cannot renew stops well before another may start.
+const RENEWAL_DEADLINE: Duration = Duration::from_secs(8);
+const PERIOD: Duration = Duration::from_secs(3);
+
+pub struct Election<'a> {
+    api: Api,
+    identity: String,
+    gauges: &'a Gauges,
+}
+
+impl<'a> Election<'a> {
+    pub fn new(api: &Api, gauges: &'a Gauges) -> Result<Self> {
+        let identity = format!("{}_{}", host::startup::host_name()?, std::process::id());
+        Ok(Self { api: api.within(RENEWAL_DEADLINE), identity, gauges })
+    }
+
+    /// Runs `work` whenever this process leads.
+    pub async fn lead(&self, work: impl AsyncFn() -> Infallible) -> Infallible {
+        let (mut pause, mut seen) = (Retry::new(PERIOD, PERIOD), None);
+        loop {
+            while !self.claim(&mut seen).await {
+                pause.wait().await;
+            }
+            tracing::info!(identity = self.identity, "Leading");
+            self.gauges.is_leader.set(true);
+            let renew = async {
+                pause.wait().await;
+                while timeout(RENEWAL_DEADLINE, self.claim(&mut seen)).await == Ok(true) {
+                    pause.wait().await;
+                }
+            };
+            tokio::select! { never = work() => match never {}, () = renew => {} }
+            tracing::warn!("No longer leading");
+            self.gauges.is_leader.set(false);
+        }
+    }
+
+    /// Lets the next one start at once.
+    pub async fn resign(&self) {
+        if let Ok(Some(lease)) = self.api.get::<Lease>(LEASE).await
+            && lease.spec.holder_identity.as_ref() == Some(&self.identity)
+            && let Err(error) = self.api.replace(&Lease { spec: LeaseSpec::default(), ..lease }).await
+        {
+            tracing::warn!("Cannot release the Lease {LEASE}: {error}");
+        }
+    }
+
+    async fn claim(&self, seen: &mut Option<(LeaseSpec, Instant)>) -> bool {
+        let claimed = match self.take(seen).await {
+            Err(ApiError::Conflict(_)) => Ok(false),
+            other => other,
+        };
+        self.gauges.is_connected.set(claimed.is_ok());
+        claimed.inspect_err(|error| tracing::warn!("Cannot take the Lease {LEASE}: {error}")).unwrap_or(false)
+    }
+
+    /// `seen` is another's claim, and since when it has stood unchanged.
+    async fn take(&self, seen: &mut Option<(LeaseSpec, Instant)>) -> Result<bool, ApiError> {
+        let spec = LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(LEASE_SECONDS.into()),
+            acquire_time: None,
+            renew_time: Some(micro_time(Timestamp::now())),
+        };
+        let Some(lease) = self.api.get::<Lease>(LEASE).await? else {
+            return self.api.create::<Lease>(&json!({"metadata": {"name": LEASE}, "spec": spec})).await.map(|_| true);
+        };
+        if lease.spec.holder_identity.as_ref().is_some_and(|holder| *holder != self.identity) {
+            seen.take_if(|(spec, _)| *spec != lease.spec);
+            let (_, since) = seen.get_or_insert_with(|| (lease.spec.clone(), Instant::now()));
+            if since.elapsed().as_secs() < LEASE_SECONDS.into() {
+                return Ok(false);
+            }
+        }
+        self.api.replace(&Lease { spec, ..lease }).await.map(|_| true)
+    }
+}

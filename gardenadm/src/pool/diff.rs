@@ -1,0 +1,92 @@
+//! What differs between two configs of a pool.
+
+use std::{collections::BTreeMap, fmt::Write, time::Duration};
+
+use agent::{
+    cli::secrecy::names_a_secret,
+    osc::{Content, Osc},
+};
+use host::Digest;
+use similar::TextDiff;
+
+const READABLE_BY_ALL: u32 = 0o004;
+
+/// One entry, as lines to compare.
+#[derive(Default, PartialEq)]
+struct Entry {
+    text: String,
+    is_private: bool,
+}
+
+pub fn render(old: Option<&Osc>, new: &Osc, show_secrets: bool) -> String {
+    let (old, new, nothing) = (old.map(entries).unwrap_or_default(), entries(new), Entry::default());
+    let mut report = String::new();
+    for name in old.keys().filter(|name| !new.contains_key(*name)) {
+        let _ = writeln!(report, "remove {name}");
+    }
+    for (name, entry) in new.iter().filter(|(name, entry)| old.get(*name) != Some(entry)) {
+        let before = old.get(name).unwrap_or(&nothing);
+        let _ = write!(report, "{} {name}", if old.contains_key(name) { "update" } else { "create" });
+        let may_be_secret =
+            [before, entry].iter().any(|it| it.is_private || names_a_secret(&it.text)) || names_a_secret(name);
+        if may_be_secret && !show_secrets {
+            report.push_str(" (contents hidden, as they may be secret; --show-secrets shows them)");
+        } else if old.contains_key(name) {
+            let diff = TextDiff::configure().timeout(Duration::from_millis(200)).diff_lines(&before.text, &entry.text);
+            for line in diff.unified_diff().missing_newline_hint(false).to_string().lines() {
+                // A file must not be able to drive the terminal.
+                let _ = write!(report, "\n    {}", line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}"));
+            }
+        }
+        report.push('\n');
+    }
+    if report.is_empty() { "No file or unit changes.".to_owned() } else { report.trim_end().to_owned() }
+}
+
+fn entries(osc: &Osc) -> BTreeMap<String, Entry> {
+    let mut entries = BTreeMap::new();
+    for file in &osc.files {
+        let content = match &file.content {
+            Content::Inline(bytes) => {
+                str::from_utf8(bytes).map_or_else(|_| format!("binary {}", Digest::of(bytes)), str::to_owned)
+            }
+            other => format!("{other:?}"),
+        };
+        let host = file.host_name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        let text = format!("mode {:04o}\n{content}", file.mode);
+        entries.insert(format!("{}{host}", file.path), Entry { text, is_private: file.mode & READABLE_BY_ALL == 0 });
+    }
+    for unit in &osc.units {
+        let mut text = format!("enable {}, stop {}\n", unit.enable.unwrap_or(true), unit.stop);
+        text.extend(unit.file_paths.iter().map(|path| format!("restarts for {path}\n")));
+        text.extend(unit.content.iter().map(|content| format!("{content}\n")));
+        text.extend(unit.drop_ins.iter().map(|drop_in| format!("# {}\n{}\n", drop_in.name, drop_in.content)));
+        entries.insert(unit.name.to_string(), Entry { text, is_private: false });
+    }
+    let settings =
+        [("criConfig", serde_json::json!(osc.containerd)), ("inPlaceUpdates", serde_json::json!(osc.in_place))];
+    for (name, value) in settings.into_iter().filter(|(_, value)| !value.is_null()) {
+        entries.insert(name.to_owned(), Entry { text: format!("{value:#}"), is_private: false });
+    }
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shows_changed_lines_but_not_those_of_private_files() {
+        let osc = |data: &str, more: &str| {
+            let file =
+                |path, mode| format!("{{path: {path}, permissions: {mode}, content: {{inline: {{data: {data}}}}}}}");
+            Osc::decode(format!("spec: {{files: [{}, {}], {more}}}", file("/a", 420), file("/b", 384)).as_bytes())
+                .unwrap()
+        };
+        let (old, new) = (osc("one", "units: [{name: u.service}]"), osc("two", ""));
+        let expected = "remove u.service\nupdate /a\n    @@ -1,2 +1,2 @@\n     mode 0644\n    -one\n    +two\nupdate /b (contents hidden";
+        assert!(render(Some(&old), &new, false).starts_with(expected), "{}", render(Some(&old), &new, false));
+        assert_eq!(render(Some(&old), &new, true).matches("+two").count(), 2);
+        assert_eq!(render(Some(&new), &new, false), "No file or unit changes.");
+    }
+}

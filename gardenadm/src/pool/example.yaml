@@ -1,0 +1,93 @@
+# The files and units of every node in the pool $POOL_NAME. Edit it, then: gardenadm pool apply -f FILE --name $POOL_NAME
+# The machines bring systemd and containerd, and the cluster brings a network add-on.
+apiVersion: extensions.gardener.cloud/v1alpha1
+kind: OperatingSystemConfig
+spec:
+  criConfig:
+    name: containerd
+    cgroupDriver: systemd
+    containerd:
+      sandboxImage: $SANDBOX_IMAGE
+  units:
+  - name: kubelet.service
+    filePaths: [/var/lib/kubelet/config/kubelet, /var/lib/kubelet/ca.crt$KUBELET_PATH]
+    content: |
+      [Unit]
+      Description=Kubernetes node daemon
+      After=containerd.service
+      StartLimitIntervalSec=0
+      [Service]
+      ExecStart=$KUBELET_PROGRAM \
+          --bootstrap-kubeconfig=/var/lib/kubelet/kubeconfig-bootstrap \
+          --kubeconfig=/var/lib/kubelet/kubeconfig-real \
+          --config=/var/lib/kubelet/config/kubelet \
+          --node-labels=worker.gardener.cloud/pool=$POOL_NAME \
+          --node-labels=worker.gardener.cloud/gardener-node-agent-secret-name=$SECRET_NAME \
+          --v=2
+      Restart=always
+      RestartSec=5
+      [Install]
+      WantedBy=multi-user.target
+  # Each unit restarts when a file in its filePaths changes.
+  - name: kubernetes-sysctl.service
+    filePaths: [/etc/sysctl.d/90-kubernetes.conf]
+    content: |
+      [Unit]
+      Description=Kernel settings for Pods
+      Before=kubelet.service
+      [Service]
+      Type=oneshot
+      RemainAfterExit=yes
+      ExecStartPre=-/sbin/modprobe br_netfilter
+      ExecStart=-/sbin/sysctl --load /etc/sysctl.d/90-kubernetes.conf
+      [Install]
+      WantedBy=multi-user.target
+  files:$IMAGE_FILES
+  - path: /etc/sysctl.d/90-kubernetes.conf
+    permissions: 0644
+    content:
+      inline:
+        data: |
+          net.ipv4.ip_forward = 1
+          fs.inotify.max_user_instances = 1024
+  - path: /var/lib/kubelet/config/kubelet
+    permissions: 0644
+    content:
+      inline:
+        data: |
+          apiVersion: kubelet.config.k8s.io/v1beta1
+          kind: KubeletConfiguration
+          authentication:
+            anonymous: {enabled: false}
+            webhook: {enabled: true}
+            x509: {clientCAFile: /var/lib/kubelet/ca.crt}
+          authorization: {mode: Webhook}
+          cgroupDriver: systemd
+          clusterDNS: [$DNS_ADDRESS]
+          clusterDomain: cluster.local
+          # With systemd-resolved, set resolvConf: /run/systemd/resolve/resolv.conf
+          rotateCertificates: true
+          serverTLSBootstrap: true
+  - path: /var/lib/gardener-node-agent/config-v$AGENT_VERSION.yaml
+    permissions: 0600
+    content:
+      inline:
+        data: |
+          apiVersion: nodeagent.config.gardener.cloud/v1alpha1
+          kind: NodeAgentConfiguration
+          apiServer:
+            server: $SERVER
+            caFile: /var/lib/gardener-node-agent/cluster-ca.crt
+          controllers:
+            operatingSystemConfig:
+              secretName: $SECRET_NAME
+              kubernetesVersion: $KUBERNETES_VERSION
+  - path: /var/lib/gardener-node-agent/cluster-ca.crt
+    permissions: 0640
+    content: &ca
+      inline:
+        encoding: b64
+        data: $CA_BUNDLE
+  - path: /var/lib/kubelet/ca.crt
+    permissions: 0644
+    content: *ca

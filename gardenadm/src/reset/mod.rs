@@ -1,0 +1,85 @@
+//! `reset`: takes this machine out of its cluster. Every step can be repeated.
+
+mod budgets;
+mod drain;
+
+use std::time::Duration;
+
+use agent::cluster::{Api, Node, Resource, Selector, names::label};
+use anyhow::{Context, Result, bail, ensure};
+use host::{duration, layout};
+
+use crate::{credentials::Flags, entry, output};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  gardenadm reset --kubeconfig admin.conf\n  \
+                        gardenadm reset --token TOKEN --ca-certificate BASE64 https://api.example.com")]
+pub struct Args {
+    /// The API server, for --token
+    #[arg(value_name = "CONTROL_PLANE_ADDRESS", requires = "token")]
+    address: Option<String>,
+    /// A bootstrap token of a Gardener cluster [default: an operator's credentials]
+    #[arg(long, requires_all = ["address", "ca_certificate"])]
+    token: Option<String>,
+    /// The cluster's CA bundle: PEM, in base64
+    #[arg(long, value_name = "BASE64", requires = "token")]
+    ca_certificate: Option<String>,
+    /// How long the Pods get to leave; 0 does not drain the Node
+    #[arg(long, default_value = "2h", value_name = "DURATION", value_parser = duration::parse)]
+    drain_timeout: Duration,
+}
+
+pub async fn run(args: Args, flags: &Flags) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "a reset stops system services: run this as root");
+    let host_name = host::startup::host_name()?;
+    match (&args.address, &args.token, &args.ca_certificate) {
+        (Some(address), Some(token), Some(ca)) => {
+            let with_token = Api::new(entry::token_access(address, "--token", token, ca)?)?;
+            let cure = "without Gardener, leave out --token and pass --kubeconfig";
+            let api = Api::new(entry::certified_access(&with_token, &host_name).await.context(cure)?)?;
+            tokio::select! {
+                outcome = leave(&api, &host_name, args.drain_timeout) => outcome?,
+                outcome = keep_certified(&api, &with_token, &host_name) => outcome?,
+            }
+        }
+        _ => flags.run(async |api| leave(api, &host_name, args.drain_timeout).await).await?,
+    }
+    agent::reset::run(layout::BASE_DIR.as_ref(), output::note).await?;
+    output::result("This machine has been successfully removed from the cluster!")?;
+    match args.token.and_then(|token| token.parse::<crate::token::Token>().ok()) {
+        Some(token) => output::result(&format!("\nTo end the token now:\n  gardenadm token delete {}", token.id)),
+        None => Ok(()),
+    }
+}
+
+/// A drain may outlast the certificate.
+async fn keep_certified(api: &Api, with_token: &Api, host_name: &str) -> Result<()> {
+    loop {
+        tokio::time::sleep(entry::LIFETIME / 2).await;
+        api.swap(entry::certified_access(with_token, host_name).await.context("cannot renew the certificate")?)?;
+    }
+}
+
+async fn leave(api: &Api, host_name: &str, drain_timeout: Duration) -> Result<()> {
+    let nodes = api.list::<Node>(&Selector::everything()).await.context("cannot list the Nodes")?;
+    let (own, others): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| node.label(label::HOST_NAME) == Some(host_name));
+    let node = match own.as_slice() {
+        [] => {
+            output::note(&format!("No Node has the host name {host_name}, so only the machine is cleaned"));
+            return Ok(());
+        }
+        [node] => node,
+        _ => bail!("several Nodes have the host name {host_name}: delete the stale ones"),
+    };
+    let is_control_plane = |node: &&Node| node.label(label::ROLE_CONTROL_PLANE).is_some();
+    ensure!(
+        !is_control_plane(node) || others.iter().any(is_control_plane),
+        "{} is the last control-plane node, without which there is no cluster: join another first",
+        node.name()
+    );
+    drain::run(api, node.name(), drain_timeout).await?;
+    api.delete::<Node>(node.name()).await.context("cannot delete the Node")?;
+    output::note(&format!("Deleted the Node {}", node.name()));
+    Ok(())
+}
