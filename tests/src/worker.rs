@@ -26,7 +26,7 @@ pub const KUBELET_IMAGE: &str = "registry.test/gardener/stand-in-kubelet:v1.34.3
 pub const BUSYBOX_IMAGE: &str = "registry.test/busybox:1";
 
 const REAL_KUBELET_IMAGE: &str = "registry.test/gardener/hyperkube:v1.34.3";
-const SANDBOX_IMAGE: &str = "registry.test/pause:3.10";
+pub(crate) const SANDBOX_IMAGE: &str = "registry.test/pause:3.10";
 const COLLECTOR_IMAGE: &str = "registry.test/gardener/opentelemetry-collector:v0.0.1";
 const KUBELET: &str = "/opt/bin/kubelet";
 const KUBELET_CA: &str = "/var/lib/kubelet/ca.crt";
@@ -141,26 +141,36 @@ impl Testbed {
             .set_file(KUBELET_CONFIG, kubelet_config());
         self.push_agent(AGENT_IMAGE, agent);
 
+        osc.set_image_file(KUBELET, self.push_kubelet(kind), "/kubelet");
+        for (path, text, mode) in network_add_on().into_iter().filter(|_| kind == NodeKind::Vm) {
+            osc.set_file(&path, text).set_mode(&path, mode);
+        }
+        osc
+    }
+
+    /// Pushes the kubelet for this kind of node, for a VM with the images of Pods, and gives its image.
+    pub fn push_kubelet(&self, kind: NodeKind) -> &'static str {
         let (image, kubelet) = match kind {
             NodeKind::Container => (KUBELET_IMAGE, programs::ours("testbed-kubelet")),
             NodeKind::Vm => (REAL_KUBELET_IMAGE, programs::kubernetes("kubelet")),
         };
         self.registry().push(image, Image::default().program("/kubelet", &kubelet));
-        osc.set_image_file(KUBELET, image, "/kubelet");
-        if kind == NodeKind::Vm {
-            for reference in [SANDBOX_IMAGE, BUSYBOX_IMAGE] {
-                let image = Image::default().program("/bin/busybox", &self.root_file_system.join("tree/bin/busybox"));
-                self.registry().push(reference, image.entrypoint(&["/bin/busybox", "sleep", "2147483647"]));
-            }
-            osc.set_file(CNI_CONFIG, cni_config());
-            // A cluster's network add-on would install these.
-            for plugin in ["host-local", "loopback", "ptp"] {
-                let path = format!("{CNI_PLUGINS}/{plugin}");
-                osc.set_file(&path, format!("#!/bin/sh\nexec /usr/lib/cni/{plugin}\n")).set_mode(&path, 0o755);
-            }
+        for reference in [SANDBOX_IMAGE, BUSYBOX_IMAGE].into_iter().filter(|_| kind == NodeKind::Vm) {
+            let image = Image::default().program("/bin/busybox", &self.root_file_system.join("tree/bin/busybox"));
+            self.registry().push(reference, image.entrypoint(&["/bin/busybox", "sleep", "2147483647"]));
         }
-        osc
+        image
     }
+}
+
+/// The files that a cluster's network add-on would install, with their modes.
+pub(crate) fn network_add_on() -> Vec<(String, String, u32)> {
+    let plugin = |name| (format!("{CNI_PLUGINS}/{name}"), format!("#!/bin/sh\nexec /usr/lib/cni/{name}\n"), 0o755);
+    ["host-local", "loopback", "ptp"]
+        .map(plugin)
+        .into_iter()
+        .chain([(CNI_CONFIG.into(), cni_config(), 0o644)])
+        .collect()
 }
 
 /// The fixture's, less what needs Gardener or a big machine: its taint, its kernel settings and its reservations.

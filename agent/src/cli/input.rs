@@ -23,7 +23,8 @@ use crate::{
 /// Twice a document's limit: the decoder names that limit, and an endless file is not read to its end.
 const READ_LIMIT: u64 = 32 << 20;
 
-pub(super) const UNUSABLE_LEDGER: &str = "the ledger is damaged, or of another version: restart the agent, which rebuilds it";
+pub(super) const UNUSABLE_LEDGER: &str =
+    "the ledger is damaged, or of another version: restart the agent, which rebuilds it";
 
 /// The bytes of a file, or of standard input for `-`.
 pub fn read(file: &Path) -> Result<Vec<u8>> {

@@ -21,7 +21,7 @@ use crate::credentials::Flags;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print a working OperatingSystemConfig for this cluster
-    Example(example::Args),
+    Example(Box<example::Args>),
     /// Check a config, show what it changes, and give it to a pool
     Apply(apply::Args),
     /// List the nodes with their checksum, heartbeat, drift and last error
@@ -30,7 +30,7 @@ pub enum Command {
 
 pub async fn run(command: Command, flags: &Flags) -> Result<()> {
     match command {
-        Command::Example(args) => example::run(args, flags).await,
+        Command::Example(args) => example::run(*args, flags).await,
         Command::Apply(args) => apply::run(args, flags).await,
         Command::Status(args) => status::run(args, flags).await,
     }

@@ -4,23 +4,29 @@ mod access;
 
 use std::time::{Duration, Instant};
 
+use host::Digest;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use serde_json::{Value, json};
 
 pub use self::access::Access;
-use crate::{BUSYBOX_IMAGE, Machine, Must, NodeKind, Osc, Testbed, VmNode, programs, wait_for};
+use crate::{
+    BUSYBOX_IMAGE, Daemon, Machine, Must, NodeKind, NodeSpec, Osc, PlainPool, Testbed, VmNode, programs, wait_for,
+    worker::network_add_on,
+};
 
 /// The VM's host name, and so the Node's name.
 pub const NODE: &str = "worker-1";
 /// The Pod, in the namespace `default`.
 pub const POD: &str = "hello";
 /// The file that the demo changes in the config.
-pub const CHANGED_FILE: &str = "/etc/os-extension/settings.env";
-/// Its new contents.
-pub const NEW_CONTENTS: &str = "FLAVOUR=changed\n";
+pub const CHANGED_FILE: &str = "/etc/sysctl.d/90-kubernetes.conf";
+/// The kernel setting that changes with it.
+pub const SETTING: &str = "fs.inotify.max_user_instances";
+/// Its new value.
+pub const NEW_VALUE: &str = "2048";
 /// The one unit that lists the file.
-pub const CHANGED_UNIT: &str = "os-report.service";
+pub const CHANGED_UNIT: &str = "kubernetes-sysctl.service";
 
 /// Enough for any one step in an emulated VM on a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(300);
@@ -29,6 +35,8 @@ const DEADLINE: Duration = Duration::from_secs(300);
 pub struct Demo {
     /// The VM. It comes first, so that it is dropped before its cluster.
     pub node: VmNode,
+    /// `gardenadm controller`.
+    pub controller: Daemon,
     /// The cluster.
     pub testbed: Testbed,
     /// The changed config.
@@ -45,32 +53,30 @@ impl Demo {
     /// Runs every step, and tells each on standard output.
     pub fn run() -> Self {
         let mut phases = Phases::default();
-        let (testbed, mut osc) = phases.time("Start a control plane and a registry, and publish the config", || {
-            let testbed = Testbed::start();
-            let osc = testbed.worker_osc(NodeKind::Vm);
-            show(&format!("config {}", testbed.put_osc(&osc)));
-            (testbed, osc)
-        });
+        let testbed = phases.time("Start a plain control plane and a registry", || Testbed::builder().plain().start());
+        let PlainPool { controller, mut osc } =
+            phases.time("Set the cluster up, and give a pool its config", || testbed.plain_pool(NodeKind::Vm, show));
         let node = phases.time("Boot a bare VM, and copy gardenadm in", || boot(&testbed));
         phases.time("Paste the join command, which waits until the Node is Ready", || join(&testbed, &node));
         phases.time("Run a Pod", || run_pod(&testbed));
 
         let before = invocations(&node, &osc.0);
         let checksum = phases.time("Change the config, and wait for its checksum on the Node", || {
-            show(&format!("{CHANGED_FILE}: {} -> {NEW_CONTENTS}", osc.file_text(CHANGED_FILE).trim_end()));
-            let checksum = testbed.put_osc(osc.set_file(CHANGED_FILE, NEW_CONTENTS));
-            testbed.wait_for_checksum(NODE, &checksum, DEADLINE);
-            show(&format!("config {checksum}"));
-            checksum
+            let changed = osc.file_text(CHANGED_FILE).replace("1024", NEW_VALUE);
+            let document = osc.set_file(CHANGED_FILE, changed).to_yaml();
+            show(&format!(
+                "operator$ gardenadm pool apply -f pool.yaml --wait\n{}",
+                testbed.pool_apply(&document, &["--wait"]).success()
+            ));
+            Digest::of(document).to_string()
         });
         let started_anew = invocations(&node, &osc.0).into_iter().filter(|now| !before.contains(now));
         let restarted: Vec<_> = started_anew.map(|(unit, _)| unit).collect();
         show(&format!("restarted: {}", restarted.join(", ")));
-        for command in [format!("cat {CHANGED_FILE}"), format!("journalctl --output=cat --unit={CHANGED_UNIT}")] {
-            show(&format!("{NODE}# {command}\n{}", node.sh(&command)));
-        }
+        show(&format!("{NODE}# sysctl {SETTING}\n{}", node.sh(&format!("sysctl {SETTING}"))));
+        show(&format!("operator$ gardenadm pool status\n{}", testbed.gardenadm(&["pool", "status"]).success()));
         show_kubectl(&testbed, &["get", "nodes,pods"]);
-        Self { node, testbed, osc, checksum, restarted, phases: phases.0 }
+        Self { node, controller, testbed, osc, checksum, restarted, phases: phases.0 }
     }
 }
 
@@ -88,7 +94,8 @@ impl Phases {
 }
 
 fn boot(testbed: &Testbed) -> VmNode {
-    let node = testbed.vm_node(NODE);
+    let add_file = |spec: NodeSpec, (path, text, mode): (String, String, u32)| spec.file(&path, text, mode);
+    let node = testbed.vm_node(network_add_on().into_iter().fold(NodeSpec::new(NODE), add_file));
     show(if node.is_accelerated() { "under KVM" } else { "emulated, as KVM does not work here: all is much slower" });
     let gardenadm = programs::ours("gardenadm");
     node.copy_in(&gardenadm, "/usr/local/bin/gardenadm");

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use testbed::{DEADLINE, Machine, Osc, wait_for};
+use serde_json::Value;
+use testbed::{DEADLINE, Machine, Osc, Testbed, wait_for};
 
 pub const AGENT: &str = "gardener-node-agent.service";
 pub const KUBELET: &str = "kubelet.service";
@@ -46,4 +47,16 @@ pub fn wait_for_status_line(node: &dyn Machine, words: &str) {
         let line = node.unit_property(AGENT, "StatusText");
         line.contains(words).then_some(()).ok_or(line)
     });
+}
+
+/// The answer, or the status of a refusal.
+pub fn call(testbed: &Testbed, client: &kube::Client, method: &str, path: &str, body: Value) -> Result<Value, u16> {
+    let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+    let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
+    testbed.block_on(client.request(request.body(body.to_string().into_bytes()).unwrap())).map_err(
+        |error| match error {
+            kube::Error::Api(status) => status.code,
+            other => panic!("{method} {path}: {other}"),
+        },
+    )
 }

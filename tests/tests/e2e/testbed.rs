@@ -16,19 +16,9 @@ use testbed::{
     REGISTRY_PASSWORD, REGISTRY_USER, Testbed, agent_user, programs, run, wait_for,
 };
 
-const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+use crate::common::call;
 
-/// The answer, or the status of a refusal.
-fn call(testbed: &Testbed, client: &kube::Client, method: &str, path: &str, body: Value) -> Result<Value, u16> {
-    let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-    let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
-    testbed.block_on(client.request(request.body(body.to_string().into_bytes()).unwrap())).map_err(
-        |error| match error {
-            kube::Error::Api(status) => status.code,
-            other => panic!("{method} {path}: {other}"),
-        },
-    )
-}
+const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
 fn add_node(testbed: &Testbed, name: &str) {
     let labels =

@@ -1,6 +1,6 @@
 //! `gardenadm token`, judged by the API server.
 
-use testbed::{DEADLINE, Testbed, wait_for};
+use testbed::{DEADLINE, Testbed, programs, run, wait_for};
 
 #[test]
 fn a_token_is_accepted_from_its_creation_to_its_deletion() {
@@ -27,4 +27,24 @@ fn a_token_is_accepted_from_its_creation_to_its_deletion() {
     assert_eq!(token(&["delete", id]).success(), format!("bootstrap token {id:?} deleted"));
     assert_eq!(token(&["list"]).success(), "No resources found.");
     wait_for("the token to be refused", DEADLINE, || !is_accepted());
+}
+
+#[test]
+fn kubeadm_and_gardenadm_list_and_delete_each_others_tokens() {
+    let testbed = Testbed::builder().plain().start();
+    let kubeadm = |arguments: &[&str]| {
+        let mut command = testbed.command(&programs::kubernetes("kubeadm"));
+        run(command.arg("token").args(arguments).arg("--kubeconfig").arg(testbed.kubeconfig())).success()
+    };
+    let theirs = kubeadm(&["create", "--ttl=0"]);
+    let ours = testbed.gardenadm(&["token", "create"]).success();
+
+    assert!(kubeadm(&["list"]).contains(&ours));
+    assert!(testbed.gardenadm(&["token", "list", "--with-token-secret", "-o", "json"]).success().contains(&theirs));
+    kubeadm(&["delete", &ours]);
+    testbed.gardenadm(&["token", "delete", &theirs]).success();
+    assert_eq!(
+        (kubeadm(&["list"]).as_str(), testbed.gardenadm(&["token", "list", "-o", "json"]).success().as_str()),
+        ("", "[]")
+    );
 }

@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use host::layout;
+use host::{Digest, layout};
 use testbed::{
     Machine, applied_checksum,
-    demo::{CHANGED_FILE, CHANGED_UNIT, Demo, NEW_CONTENTS, NODE, POD},
+    demo::{CHANGED_UNIT, Demo, NEW_VALUE, NODE, POD, SETTING},
     is_ready,
     programs::{self, KUBERNETES_VERSION},
     run, wait_for,
@@ -27,8 +27,7 @@ fn a_bare_vm_joins_runs_a_pod_takes_a_change_and_rolls_a_bad_one_back() {
     assert!(registered.status.unwrap().node_info.unwrap().kubelet_version.contains(KUBERNETES_VERSION));
     assert!(!node.exists(layout::BOOTSTRAP_TOKEN));
 
-    assert_eq!(node.read(CHANGED_FILE).unwrap(), NEW_CONTENTS);
-    assert!(node.journal(CHANGED_UNIT).contains("image flavour: changed"));
+    assert_eq!(node.sh(&format!("sysctl --values {SETTING}")), NEW_VALUE);
     assert_eq!(demo.restarted, [CHANGED_UNIT]);
 
     let state = "--output=jsonpath={.status.phase} {.status.containerStatuses[0].restartCount}";
@@ -51,7 +50,7 @@ fn a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(demo: &Demo) {
     let sleepers = || node.sh("pgrep -f '^/bin/busybox sleep'");
     let (pod_before, start) = (sleepers(), Instant::now());
 
-    testbed.put_osc(&with_broken_kubelet(osc));
+    testbed.pool_apply(&with_broken_kubelet(osc).to_yaml(), &[]).success();
     let why = testbed.wait_for_condition(NODE, APPLIED, "RolledBack");
     println!("rolled back after {:?}", start.elapsed());
 
@@ -64,7 +63,8 @@ fn a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(demo: &Demo) {
     // An emulated kubelet on a loaded machine may need more than the default.
     corrected.set_file(layout::POLICY, "rollback: {deadline: 4m}");
     corrected.set_drop_in(KUBELET, "10-corrected.conf", "[Service]\nEnvironment=CORRECTED=yes\n");
-    testbed.wait_for_checksum(NODE, &testbed.put_osc(&corrected), SLOW);
+    testbed.pool_apply(&corrected.to_yaml(), &[]).success();
+    testbed.wait_for_checksum(NODE, &Digest::of(corrected.to_yaml()).to_string(), SLOW);
     testbed.wait_for_ready(NODE, SLOW);
     assert_eq!(sleepers(), pod_before);
 }

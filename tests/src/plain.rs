@@ -1,0 +1,54 @@
+//! A pool on plain Kubernetes, made by the commands of the manual's quick start and with no stand-in for Gardener.
+
+use std::fs;
+
+use crate::{
+    AGENT_IMAGE, DEADLINE, Daemon, Must, NodeKind, Osc, Output, Testbed, process, programs, wait_for,
+    worker::SANDBOX_IMAGE,
+};
+
+/// A cluster that is set up, with its controller running and its pool's config applied.
+pub struct PlainPool {
+    /// `gardenadm controller`, with no more rights than its service account has.
+    pub controller: Daemon,
+    /// What `pool example` printed.
+    pub osc: Osc,
+}
+
+impl Testbed {
+    /// Runs the quick start up to the join. `show` is told each command and what it printed.
+    pub fn plain_pool(&self, kind: NodeKind, show: impl Fn(&str)) -> PlainPool {
+        self.push_agent(AGENT_IMAGE, &programs::ours("gardener-node-agent"));
+        let kubelet = self.push_kubelet(kind);
+        let gardenadm = |line: &str| {
+            show(&format!("operator$ gardenadm {line}"));
+            self.gardenadm(&line.split(' ').collect::<Vec<_>>()).success()
+        };
+        gardenadm("cluster setup");
+        show("operator$ gardenadm controller &");
+        let controller = self.controller("controller", &[]);
+        wait_for("the cluster's own Service", DEADLINE, || self.kubectl(&["get", "service", "kubernetes"]).succeeded());
+        let images = format!("--agent-image {AGENT_IMAGE} --kubelet-image {kubelet} --sandbox-image {SANDBOX_IMAGE}");
+        let text = gardenadm(&format!("pool example {images}"));
+        show(&format!("operator$ gardenadm pool apply -f pool.yaml\n{}", self.pool_apply(&text, &[]).success()));
+        // serde_yaml reads a mode such as 0644 as text, which the product takes too.
+        PlainPool { controller, osc: Osc(serde_yaml::from_str(&text).must("read the example")) }
+    }
+
+    /// Starts `gardenadm controller` as its service account.
+    pub fn controller(&self, name: &str, flags: &[&str]) -> Daemon {
+        let token = self.kubectl(&["create", "token", "-n", "kube-system", "gardenadm-controller", "--duration=24h"]);
+        let kubeconfig = self.directory().join(format!("{name}.conf"));
+        fs::write(&kubeconfig, self.kubeconfig_with_token(&token.success())).must("write a kubeconfig");
+        let mut command = process::command(programs::ours("gardenadm"));
+        command.arg("controller").arg("--kubeconfig").arg(kubeconfig).args(flags);
+        self.daemon(name, command)
+    }
+
+    /// Runs `gardenadm pool apply` on a document.
+    pub fn pool_apply(&self, document: &str, flags: &[&str]) -> Output {
+        let file = self.directory().join("pool.yaml");
+        fs::write(&file, document).must("write a config");
+        self.gardenadm(&[&["pool", "apply", "-f", &file.to_string_lossy()], flags].concat())
+    }
+}

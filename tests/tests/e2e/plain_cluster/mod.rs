@@ -1,0 +1,5 @@
+//! Pools on plain Kubernetes, with no stand-in for Gardener.
+
+mod rights;
+mod rollout;
+mod vm;

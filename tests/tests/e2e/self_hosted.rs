@@ -1,0 +1,95 @@
+//! `join` in today's form and `reset`, in a cluster with Gardener's Cluster object, roles and approver.
+
+use host::layout;
+use serde_json::json;
+use testbed::{DEADLINE, Machine, NodeKind, Testbed, programs, wait_for};
+
+/// What a self-hosted Gardener cluster has for gardenadm.
+fn add_gardeners_objects(testbed: &Testbed) {
+    const GROUP: &str = "extensions.gardener.cloud";
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let versions = json!([{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}]);
+    testbed.apply(json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("clusters.{GROUP}")},
+        "spec": {"group": GROUP, "scope": "Cluster", "names": {"kind": "Cluster", "plural": "clusters"}, "versions": versions},
+    }));
+    wait_for("the kind Cluster", DEADLINE, || {
+        testbed.kubectl(&["get", "--raw", &format!("/apis/{GROUP}/v1alpha1/clusters")]).succeeded()
+    });
+    let workers = json!([{"name": "control-plane", "controlPlane": {}}, {"name": "worker", "zones": ["a", "b"]}]);
+    testbed.apply(json!({
+        "apiVersion": format!("{GROUP}/v1alpha1"), "kind": "Cluster", "metadata": {"name": "kube-system"},
+        "spec": {"shoot": {"spec": {"provider": {"workers": workers}}}},
+    }));
+    testbed.apply(json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "gardenadm"},
+        "rules": [
+            {"apiGroups": [GROUP], "resources": ["clusters"], "resourceNames": ["kube-system"], "verbs": ["get"]},
+            {"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["get", "list", "watch", "patch", "update", "delete"]},
+            {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get", "list", "watch", "create", "patch", "update"]},
+            {"apiGroups": ["policy"], "resources": ["poddisruptionbudgets"], "verbs": ["get", "list", "watch"]},
+        ],
+    }));
+    testbed
+        .kubectl(&[
+            "create",
+            "clusterrolebinding",
+            "gardenadm",
+            "--clusterrole=gardenadm",
+            "--group=gardener.cloud:system:shoots",
+        ])
+        .success();
+    testbed.kubectl(&["create", "configmap", "-n", "kube-system", "shoot-info"]).success();
+}
+
+#[test]
+fn a_worker_joins_its_pool_and_zone_and_leaves_as_its_budgets_allow() {
+    let testbed = Testbed::start();
+    add_gardeners_objects(&testbed);
+    testbed.put_osc(&testbed.minimal_osc(NodeKind::Container));
+    let node = testbed.container_node("worker-1");
+    node.copy_in(&programs::ours("gardenadm"), "/usr/local/bin/gardenadm");
+    let reset = testbed.gardenadm(&["token", "create", "--print-reset-command"]).success();
+    let join = reset.replace("reset --token", "join --bootstrap-token");
+    let fails = |line: &str, words: &str| {
+        let output = node.run(&["sh", "-c", line]);
+        assert!(!output.succeeded() && output.stderr.contains(words), "{output}");
+    };
+
+    fails(&format!("{join} --control-plane"), "Gardener's own gardenadm");
+    fails("gardenadm init -d dir", "Gardener's own gardenadm");
+    fails(&join, "pass one of them as --zone");
+    assert!(!node.exists(layout::BASE_DIR));
+    node.sh(&format!("{join} --worker-pool-name worker --zone b"));
+    assert_eq!(testbed.node("worker-1").unwrap().metadata.labels.unwrap()["topology.kubernetes.io/zone"], "b");
+
+    testbed.kubectl(&["label", "node", "worker-1", "node-role.kubernetes.io/control-plane="]).success();
+    fails(&reset, "the last control-plane node");
+    testbed.kubectl(&["label", "node", "worker-1", "node-role.kubernetes.io/control-plane-"]).success();
+
+    for name in ["free", "held"] {
+        let metadata = json!({"name": name, "namespace": "default", "labels": {"app": name}});
+        let spec = json!({"nodeName": "worker-1", "terminationGracePeriodSeconds": 0, "containers": [{"name": "c", "image": "none"}]});
+        testbed.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
+    }
+    let ready = r#"{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}"#;
+    testbed.kubectl(&["patch", "pod", "held", "--subresource=status", "-p", ready]).success();
+    testbed.kubectl(&["create", "pdb", "held", "--selector=app=held", "--min-available=1"]).success();
+    // Once by reading the budget, as Gardener's role allows no eviction, and once by evicting.
+    node.write("/root/admin.conf", &std::fs::read(testbed.kubeconfig()).unwrap(), 0o600);
+    for line in [reset.as_str(), "gardenadm reset --kubeconfig /root/admin.conf"] {
+        fails(&format!("{line} --drain-timeout 2s"), "stays cordoned: the Pod default/");
+        assert_eq!(testbed.kubectl(&["get", "pods", "-o", "name"]).success(), "pod/held");
+    }
+    assert_eq!(testbed.node("worker-1").unwrap().spec.unwrap().unschedulable, Some(true));
+
+    testbed.kubectl(&["delete", "pdb", "held"]).success();
+    assert!(node.sh(&reset).contains("successfully removed from the cluster!"));
+    assert!(testbed.node("worker-1").is_none() && !node.exists(layout::AGENT_KUBECONFIG));
+
+    // As after a reset that died once the Node was gone.
+    node.sh(&format!("{join} --zone a"));
+    testbed.kubectl(&["delete", "node", "worker-1"]).success();
+    node.sh(&reset);
+    assert!(!node.exists(layout::AGENT_KUBECONFIG));
+}
