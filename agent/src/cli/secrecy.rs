@@ -20,7 +20,12 @@ const JWT: &str = "eyJ";
 
 /// Whether a path or a file's text seems to name or hold a credential.
 pub fn names_a_secret(text: &str) -> bool {
-    text.contains(JWT) || text.to_lowercase().lines().any(is_telling)
+    text.contains(JWT) || without_names_of_secrets(text).lines().any(is_telling)
+}
+
+/// Every kubelet's unit has the label that names its pool's Secret.
+fn without_names_of_secrets(text: &str) -> String {
+    text.to_lowercase().replace("secret-name", "").replace("secretname", "")
 }
 
 fn is_telling(line: &str) -> bool {
@@ -41,6 +46,6 @@ mod tests {
         {
             assert!(names_a_secret(text), "{text}");
         }
-        assert!(!names_a_secret("token = \"\"\ntls_key_file = \"\"\nurl = \"https://h/a@b\""));
+        assert!(!names_a_secret("--label=secret-name=a\ntoken = \"\"\ntls_key_file = \"\"\nurl = \"https://h/a@b\""));
     }
 }
