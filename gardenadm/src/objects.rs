@@ -186,3 +186,15 @@ impl DrainedPod {
         self.metadata.other.contains_key("deletionTimestamp")
     }
 }
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Role {
+    metadata: Metadata,
+    pub rules: Value,
+}
+resource!(
+    Role,
+    metadata,
+    Kind { api_version: "rbac.authorization.k8s.io/v1", name: "Role", plural: "roles", namespace: Some(NAMESPACE) }
+);

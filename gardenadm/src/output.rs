@@ -26,10 +26,14 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+/// The name or the IP address in a URL.
+pub fn host_of(url: &str) -> String {
+    url.parse::<http::Uri>().unwrap_or_default().host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase()
+}
+
 /// An address that works for the operator, such as that of a tunnel, is of no use to another machine.
 pub fn warn_of_loopback(server: &str) {
-    let uri = server.parse::<http::Uri>().unwrap_or_default();
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = host_of(server);
     if host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback()) {
         note(&format!("warning: no other machine can reach {server}: replace it with the API server's own address"));
     }

@@ -30,13 +30,21 @@ spec:
   - {name: agent, expression: "'gardener.cloud:node-agents' in request.userInfo.groups"}
   variables:
   - {name: node, expression: "request.userInfo.username.replace('gardener.cloud:node-agent:machine:', '', 1)"}
-  - {name: poolLabel, expression: "'worker.gardener.cloud/gardener-node-agent-secret-name'"}
+  - {name: labels, expression: "object.metadata.?labels.orValue({})"}
+  - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
+  - name: ownLabels
+    expression: >-
+      ['node-role.kubernetes.io/worker', 'topology.kubernetes.io/zone', 'worker.gardener.cloud/kubernetes-version',
+      'node.machine.sapcloud.io/update-result']
   validations:
-  - message: an agent may change only its own Node, and neither its spec nor its pool
+  - message: an agent may change only its own Node, and neither its spec, its owners nor labels that are not the agent's
     reason: Forbidden
     expression: >-
       request.resource.resource != 'nodes' || (object.metadata.name == variables.node && object.spec == oldObject.spec
-      && object.metadata.?labels[?variables.poolLabel] == oldObject.metadata.?labels[?variables.poolLabel])
+      && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      && variables.oldLabels.all(key, key in variables.ownLabels || key in variables.labels)
+      && variables.labels.all(key, key in variables.ownLabels
+      || (key in variables.oldLabels && variables.oldLabels[key] == variables.labels[key])))
   - message: an agent may delete only the Pods of its own Node
     reason: Forbidden
     expression: request.resource.resource != 'pods' || oldObject.spec.?nodeName.orValue('') == variables.node

@@ -9,7 +9,8 @@ spec:
     spec:
       serviceAccountName: gardenadm-controller
       priorityClassName: system-cluster-critical
-      # No worker can join without it, so it must not need one.
+      # It may approve any client certificate, so no worker must see its token.
+      nodeSelector: {node-role.kubernetes.io/control-plane: ""}
       tolerations: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
       containers:
       - name: controller

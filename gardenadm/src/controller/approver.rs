@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use agent::cluster::{Api, ApiError, Matches, Node, Resource, Selector, watch};
+use agent::cluster::{Api, ApiError, Matches, Node, Resource, Selector, names::label, watch};
 use anyhow::Result;
 use host::{progress::Progress, retry::Retry};
 use jiff::Timestamp;
@@ -13,7 +13,7 @@ use super::{
     Gauges,
     rules::{self, Claim},
 };
-use crate::objects::SigningRequest;
+use crate::{objects::SigningRequest, output};
 
 /// A kubelet may ask for its addresses just before its Node shows them.
 const ADDRESS_GRACE: i64 = 30;
@@ -61,6 +61,15 @@ async fn decide(api: &Api, request: &SigningRequest, gauges: &Gauges) -> Result<
             None => Ok(()),
         },
         Some(Ok(Claim::Addresses(name, asked))) => match api.get::<Node>(&name).await? {
+            // A kubelet writes its own addresses, so they alone prove nothing.
+            Some(node)
+                if node.label(label::ROLE_CONTROL_PLANE).is_none()
+                    && asked
+                        .iter()
+                        .any(|address| rules::is_api_servers(address, &output::host_of(&api.access().server))) =>
+            {
+                Err("a worker gets no certificate for a name of the API server".to_owned())
+            }
             Some(node) if rules::addresses_of(&node) == asked => Ok(()),
             _ if request.age_in_seconds(Timestamp::now()) < ADDRESS_GRACE => return Ok(false),
             _ => Err(format!("the names and addresses are not those of the Node {name}")),

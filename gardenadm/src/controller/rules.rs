@@ -84,6 +84,18 @@ pub fn addresses_of(node: &Node) -> BTreeSet<Address> {
     listed.map(|text| text.parse().map_or_else(|_| Address::Name(text.clone()), Address::Ip)).collect()
 }
 
+/// Whether a certificate for `address` could pass for that of the API server, which we know as `server_host`.
+pub fn is_api_servers(address: &Address, server_host: &str) -> bool {
+    match address {
+        Address::Name(name) => {
+            let name = name.to_lowercase();
+            name == server_host || name == "kubernetes" || name.starts_with("kubernetes.default") || name.contains('*')
+        }
+        Address::Ip(ip) => server_host.parse() == Ok(*ip),
+        Address::Other => true,
+    }
+}
+
 fn is_node_name(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.len() <= 253 && name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c))
@@ -91,8 +103,12 @@ fn is_node_name(name: &str) -> bool {
 
 /// The API server has checked the signature.
 fn parse(encoded: &str) -> Option<Asked> {
-    let (_, pem) = x509_parser::pem::parse_x509_pem(&BASE64_STANDARD.decode(encoded).ok()?).ok()?;
-    let (_, request) = X509CertificationRequest::from_der(&pem.contents).ok()?;
+    let der = only_block(&BASE64_STANDARD.decode(encoded).ok()?)?;
+    let (rest, request) = X509CertificationRequest::from_der(&der).ok()?;
+    // Names in a second list of extensions would go unseen.
+    if !rest.is_empty() || request.certification_request_info.attributes().len() > 1 {
+        return None;
+    }
     let subject = &request.certification_request_info.subject;
     let mut asked = Asked {
         names: subject.iter_common_name().map(|it| it.as_str().map(str::to_owned)).collect::<Result<_, _>>().ok()?,
@@ -111,6 +127,13 @@ fn parse(encoded: &str) -> Option<Asked> {
         }
     }
     Some(asked)
+}
+
+/// Strictly one block. Parsers differ in which of several they take, and the signer must sign what we have read.
+fn only_block(pem: &[u8]) -> Option<Vec<u8>> {
+    let body = str::from_utf8(pem).ok()?.trim_end().strip_prefix("-----BEGIN CERTIFICATE REQUEST-----")?;
+    let body = body.strip_suffix("-----END CERTIFICATE REQUEST-----")?;
+    BASE64_STANDARD.decode(body.replace(['\r', '\n'], "")).ok()
 }
 
 fn address(name: &GeneralName<'_>) -> Address {
@@ -166,6 +189,26 @@ mod tests {
             examine(&SigningSpec { groups: kubeadms, ..spec(KUBELET_CLIENT, TOKEN, "system:node:a", NODES, &[]) }),
             None
         );
+    }
+
+    #[test]
+    fn a_second_block_cannot_hide_behind_a_harmless_one() {
+        let pem = |group| {
+            String::from_utf8(BASE64_STANDARD.decode(spec(CLIENT, TOKEN, AGENT, group, &[]).request).unwrap()).unwrap()
+        };
+        for harmless in [pem(names::GROUP), pem(names::GROUP).replace("END CERTIFICATE REQUEST", "END OTHER")] {
+            let request = BASE64_STANDARD.encode(harmless + &pem("admins"));
+            assert!(
+                examine(&SigningSpec { request, ..spec(CLIENT, TOKEN, AGENT, names::GROUP, &[]) }).unwrap().is_err()
+            );
+        }
+    }
+
+    #[test]
+    fn the_api_servers_names_are_known() {
+        let names = ["Kubernetes.default.svc", "*.default.svc", "api", "worker"].map(|name| Address::Name(name.into()));
+        assert_eq!(names.map(|name| is_api_servers(&name, "api")), [true, true, true, false]);
+        assert!(is_api_servers(&Address::Ip([10, 0, 0, 1].into()), "10.0.0.1"));
     }
 
     #[test]

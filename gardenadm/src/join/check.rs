@@ -38,7 +38,7 @@ pub async fn standing(root: &Root, systemd: &Systemd, wanted: &Access) -> Result
 }
 
 /// A cluster may have several addresses, and may rotate its CA, but hardly differs in both.
-fn is_same_cluster(one: &Access, other: &Access) -> bool {
+pub fn is_same_cluster(one: &Access, other: &Access) -> bool {
     one.server.trim_end_matches('/') == other.server.trim_end_matches('/')
         || one.ca.trim_ascii() == other.ca.trim_ascii()
 }

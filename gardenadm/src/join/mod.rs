@@ -14,7 +14,7 @@ use host::{Root, layout};
 use systemd::Systemd;
 use tokio::time::timeout;
 
-pub use self::{args::Args, install::INIT_BINARY};
+pub use self::{args::Args, check::is_same_cluster, install::INIT_BINARY};
 use self::{check::Standing, narrator::Narrator, node::Machine};
 use crate::{output, token::Token};
 

@@ -6,7 +6,7 @@ use agent::{
     apply::resolve::{Secrets, problems_for_the_agent},
     cli::input,
     cluster::{
-        Api, Node, Resource,
+        Api, Node, Resource, Secret,
         names::{GROUP, NAMESPACE, OSC_KEY, annotation, label},
     },
     config::{self, Config},
@@ -19,7 +19,7 @@ use host::{Digest, duration, layout};
 use serde_json::json;
 
 use super::{diff, rollout};
-use crate::{cluster, credentials::Flags, output};
+use crate::{cluster, credentials::Flags, objects::Role, output};
 
 /// What the API server lets a Secret hold.
 const SECRET_LIMIT: usize = 1 << 20;
@@ -63,7 +63,16 @@ pub async fn run(args: Args, flags: &Flags) -> Result<()> {
         .run(async |api| {
             let old = super::find_secret(api, &args.name).await?;
             let name = old.as_ref().map_or_else(|| super::secret_name(&args.name), |old| old.name().to_owned());
-            let readable = secrets_to_read(&osc, &name).context(file)?;
+            ensure!(
+                old.is_some() || api.get::<Secret>(&name).await?.is_none(),
+                "the Secret {name} is not this pool's: correct --name"
+            );
+            ensure!(
+                !args.serial || name == super::secret_name(&args.name),
+                "agents may not take a Lease named {name}, as this pool was not made by `pool apply`: use --spread"
+            );
+            let mut readable = secrets_to_read(&osc, &name).context(file)?;
+            readable.extend(secrets_in_use(api, &args.name, old.as_ref()).await?);
             let before = old.as_ref().and_then(|old| Osc::decode(old.data.get(OSC_KEY)?).ok());
             output::result(&diff::render(before.as_ref(), &osc, args.show_secrets))?;
             if args.dry_run {
@@ -111,6 +120,21 @@ fn secrets_to_read(osc: &Osc, own: &str) -> Result<BTreeSet<String>> {
         }
     }
     Ok(names)
+}
+
+/// What the pool's nodes may read now. That stays until a later apply finds that none of them has an older config.
+async fn secrets_in_use(api: &Api, pool: &str, old: Option<&Secret>) -> Result<BTreeSet<String>> {
+    let Some(old) = old else { return Ok(BTreeSet::new()) };
+    let is_current =
+        |node: &Node| node.annotation(annotation::APPLIED_CHECKSUM) == old.annotation(annotation::SECRET_CHECKSUM);
+    let osc = old.data.get(OSC_KEY).and_then(|document| Osc::decode(document).ok());
+    if let Some(names) = osc.and_then(|osc| secrets_to_read(&osc, old.name()).ok())
+        && super::nodes(api, pool).await?.iter().all(is_current)
+    {
+        return Ok(names);
+    }
+    let role = api.get::<Role>(old.name()).await.context("cannot read the pool's Role")?.unwrap_or_default();
+    Ok(serde_json::from_value(role.rules[0]["resourceNames"].clone()).unwrap_or_default())
 }
 
 async fn grant(api: &Api, name: &str, secrets: &BTreeSet<String>) -> Result<()> {

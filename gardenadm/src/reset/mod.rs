@@ -5,11 +5,11 @@ mod drain;
 
 use std::time::Duration;
 
-use agent::cluster::{Api, Node, Resource, Selector, names::label};
+use agent::cluster::{Access, Api, Node, Resource, Selector, names::label};
 use anyhow::{Context, Result, bail, ensure};
-use host::{duration, layout};
+use host::{Root, duration, layout};
 
-use crate::{credentials::Flags, entry, output};
+use crate::{credentials::Flags, entry, join::is_same_cluster, objects::BootedNode, output};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  gardenadm reset --kubeconfig admin.conf\n  \
@@ -31,6 +31,7 @@ pub struct Args {
 
 pub async fn run(args: Args, flags: &Flags) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "a reset stops system services: run this as root");
+    ensure!(Root::live().exists(layout::BASE_DIR), "this machine has never had the agent: there is nothing to reset");
     let host_name = host::startup::host_name()?;
     match (&args.address, &args.token, &args.ca_certificate) {
         (Some(address), Some(token), Some(ca)) => {
@@ -61,18 +62,34 @@ async fn keep_certified(api: &Api, with_token: &Api, host_name: &str) -> Result<
 }
 
 async fn leave(api: &Api, host_name: &str, drain_timeout: Duration) -> Result<()> {
-    let nodes = api.list::<Node>(&Selector::everything()).await.context("cannot list the Nodes")?;
+    // In the wrong cluster we would drain a namesake, or find no Node and clean a machine that is in use.
+    let root = Root::live();
+    if let Ok(own) = Access::load(&root, layout::AGENT_KUBECONFIG.as_ref()) {
+        ensure!(
+            is_same_cluster(&own, &api.access()),
+            "this machine belongs to the cluster at {}: name that one",
+            own.server
+        );
+    }
+    let boot_id = root.read_text("/proc/sys/kernel/random/boot_id")?.unwrap_or_default();
+    let nodes = api.list::<BootedNode>(&Selector::everything()).await.context("cannot list the Nodes")?;
     let (own, others): (Vec<_>, Vec<_>) =
         nodes.iter().partition(|node| node.label(label::HOST_NAME) == Some(host_name));
     let node = match own.as_slice() {
         [] => {
+            if let Some(renamed) = others.iter().find(|node| node.boot_id() == Some(boot_id.trim())) {
+                bail!(
+                    "this machine is the Node {}, under another host name: drain and delete it first",
+                    renamed.name()
+                );
+            }
             output::note(&format!("No Node has the host name {host_name}, so only the machine is cleaned"));
             return Ok(());
         }
         [node] => node,
         _ => bail!("several Nodes have the host name {host_name}: delete the stale ones"),
     };
-    let is_control_plane = |node: &&Node| node.label(label::ROLE_CONTROL_PLANE).is_some();
+    let is_control_plane = |node: &&BootedNode| node.label(label::ROLE_CONTROL_PLANE).is_some();
     ensure!(
         !is_control_plane(node) || others.iter().any(is_control_plane),
         "{} is the last control-plane node, without which there is no cluster: join another first",

@@ -56,6 +56,8 @@ pub const ALLOWED: &[Allowed] = &[
         facts: &[
             "mode of /var/lib/gardener-node-agent/state*",
             "content of /var/lib/gardener-node-agent/state/*",
+            "mode of /var/lib/gardener-node-agent/credentials/kubeconfig.copy",
+            "content of /var/lib/gardener-node-agent/credentials/kubeconfig.copy",
             "content of /var/lib/gardener-node-agent/last-applied-osc.yaml",
             "mode of /var/lib/gardener-node-agent/last-computed-osc-changes.yaml",
             "content of /var/lib/gardener-node-agent/last-computed-osc-changes.yaml",

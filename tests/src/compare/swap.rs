@@ -89,7 +89,10 @@ impl<'a> Witness<'a> {
         let is_common = |path: &String| {
             let is_gos = path.contains("only-go") || path.contains("/go.test/") || path == AGENT_CONFIG;
             let is_state = path.starts_with("/var/lib/gardener-node-agent/state/") && !path.contains("guard");
-            is_state || path == layout::GO_PLAN || (self.paths.contains(path) && !is_gos)
+            is_state
+                || path.ends_with("/kubeconfig.copy")
+                || path == layout::GO_PLAN
+                || (self.paths.contains(path) && !is_gos)
         };
         // The guard of a self-update takes a moment to go.
         wait_for("no file to be stray or missing", DEADLINE, || {

@@ -63,6 +63,14 @@ fn a_worker_joins_its_pool_and_zone_and_leaves_as_its_budgets_allow() {
     node.sh(&format!("{join} --worker-pool-name worker --zone b"));
     assert_eq!(testbed.node("worker-1").unwrap().metadata.labels.unwrap()["topology.kubernetes.io/zone"], "b");
 
+    let elsewhere = std::fs::read_to_string(testbed.kubeconfig()).unwrap();
+    let mut elsewhere: serde_json::Value = serde_yaml::from_str(&elsewhere).unwrap();
+    elsewhere["clusters"][0]["cluster"] =
+        json!({"server": "https://127.0.0.1:1", "certificate-authority": "other.crt"});
+    node.write("/root/other.crt", testbed::Authority::new("other").certificate().as_bytes(), 0o600);
+    node.write("/root/other.conf", elsewhere.to_string().as_bytes(), 0o600);
+    fails("gardenadm reset --kubeconfig /root/other.conf", "this machine belongs to the cluster at");
+
     testbed.kubectl(&["label", "node", "worker-1", "node-role.kubernetes.io/control-plane="]).success();
     fails(&reset, "the last control-plane node");
     testbed.kubectl(&["label", "node", "worker-1", "node-role.kubernetes.io/control-plane-"]).success();

@@ -31,10 +31,9 @@ impl Pass<'_> {
             };
             commands.push(json!({"name": name, "command": verb}));
         }
-        let plan = json!({
+        let mut plan = json!({
             "operatingSystemConfigChecksum": state.checksum,
             "mustRestartNodeAgent": false,
-            "inPlaceUpdates": owed.in_place,
             "files": {"deleted": Value::from_iter(owed.removals.iter().map(|path| json!({"path": path, "content": {}})))},
             "units": {"commands": commands},
             "containerd": {
@@ -46,6 +45,9 @@ impl Pass<'_> {
                 },
             },
         });
+        if owed.in_place.is_due() {
+            plan["inPlaceUpdates"] = json!(owed.in_place);
+        }
         self.root().write(layout::GO_PLAN, yaml::to_json(&plan), 0o600)
     }
 }

@@ -12,6 +12,7 @@ use crate::common::call;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+const ZONE: &str = "topology.kubernetes.io/zone";
 const POOL_LABEL: &str = "worker.gardener.cloud/gardener-node-agent-secret-name";
 
 #[test]
@@ -44,11 +45,13 @@ fn an_agent_is_confined_to_its_node_and_a_token_to_a_new_one() {
             && call(&testbed, &agent, "POST", &dry_leases, lease("node-pool-worker")).is_ok()
     });
     for (method, path, body, allowed) in [
-        ("PATCH", "/api/v1/nodes/own", label("a"), true),
+        ("PATCH", "/api/v1/nodes/own", label(ZONE), true),
+        ("PATCH", "/api/v1/nodes/own", label("node-role.kubernetes.io/control-plane"), false),
+        ("PATCH", "/api/v1/nodes/own", json!({"metadata": {"labels": null}}), false),
         ("PATCH", "/api/v1/nodes/own/status", json!({"status": {"phase": "Running"}}), true),
         ("PATCH", "/api/v1/nodes/own", label(POOL_LABEL), false),
         ("PATCH", "/api/v1/nodes/own", json!({"spec": {"unschedulable": true}}), false),
-        ("PATCH", "/api/v1/nodes/other", label("a"), false),
+        ("PATCH", "/api/v1/nodes/other", label(ZONE), false),
         ("PATCH", "/api/v1/nodes/other/status", json!({"status": {"phase": "Running"}}), false),
         ("POST", LEASES, lease("gardener-node-agent-own"), true),
         ("PUT", &format!("{LEASES}/gardener-node-agent-other"), theirs, false),
