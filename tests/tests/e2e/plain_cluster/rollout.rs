@@ -52,10 +52,10 @@ fn a_good_config_reaches_ten_nodes_in_turn_and_a_bad_one_stops_at_the_first() {
     let refused = testbed.pool_apply(&osc.clone().set_file("relative", "").to_yaml(), &[]);
     assert!(!refused.succeeded() && refused.stderr.contains("].path"), "{refused}");
     testbed
-        .pool_apply(&osc.set_file("/etc/mended", "1").to_yaml(), &["--spread=5s", "--wait", "--timeout=5m"])
+        .pool_apply(&osc.set_file("/etc/mended", "1").to_yaml(), &["--spread=10s", "--wait", "--timeout=5m"])
         .success();
     let annotations = testbed.node("worker-9").unwrap().metadata.annotations.unwrap();
-    assert_eq!(annotations["node-agent.gardener.cloud/reconciliation-delay"], "4.5s");
+    assert_eq!(annotations["node-agent.gardener.cloud/reconciliation-delay"], "9s");
     wait_for("a clean table", DEADLINE, || {
         let table = testbed.gardenadm(&["pool", "status"]).success();
         table.lines().skip(1).filter(|row| row.matches("yes").count() == 2).count() == 10
