@@ -5,12 +5,16 @@ use std::{
     fs,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use host::root::if_present;
 use nix::mount::{MntFlags, umount2};
 
+const DEADLINE: Duration = Duration::from_mins(2);
 const TABLE: &str = "/proc/self/mountinfo";
 
 #[derive(Debug, PartialEq)]
@@ -43,9 +47,29 @@ pub fn unmount_below(dir: &Path) -> Result<()> {
             bail!("cannot unmount {}{failure}: end what uses it, and try again", last.point.display());
         }
         before = below.len();
-        let failures = below.iter().rev().filter_map(|it| umount2(&it.point, MntFlags::UMOUNT_NOFOLLOW).err());
-        failure = failures.collect::<Vec<_>>().first().map(|errno| format!(" ({})", errno.desc())).unwrap_or_default();
+        failure.clear();
+        for Mount { point, .. } in below.into_iter().rev() {
+            let what = format!("unmount {}", point.display());
+            if let Err(errno) = within(DEADLINE, &what, move || umount2(&point, MntFlags::UMOUNT_NOFOLLOW))?
+                && failure.is_empty()
+            {
+                failure = format!(" ({})", errno.desc());
+            }
+        }
     }
+}
+
+/// Flushes every file system.
+pub fn sync() -> Result<()> {
+    within(DEADLINE, "flush the file systems", nix::unistd::sync)
+}
+
+/// A network volume whose server has gone blocks such calls for good.
+fn within<T: Send + 'static>(deadline: Duration, what: &str, call: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (sender, answer) = mpsc::channel();
+    thread::Builder::new().spawn(move || sender.send(call()).is_ok()).with_context(|| format!("cannot {what}"))?;
+    let cure = "unmount dead network volumes with umount --force --lazy, and try again";
+    answer.recv_timeout(deadline).map_err(|_| anyhow!("cannot {what} within {deadline:?}: {cure}"))
 }
 
 fn real(dir: &Path) -> Result<Option<PathBuf>> {
@@ -79,6 +103,12 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_call_that_hangs_is_named() {
+        let error = within(Duration::from_millis(1), "unmount /nfs", || thread::sleep(DEADLINE)).unwrap_err();
+        assert!(error.to_string().starts_with("cannot unmount /nfs within"), "{error}");
+    }
 
     #[test]
     fn reads_any_name() {

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use host::{Root, layout, progress::Progress, retry::Retry};
+use host::{Digest, Root, layout, progress::Progress, retry::Retry};
 
 use super::{
     Access, Api, ApiError, Token,
@@ -14,6 +14,8 @@ use crate::config::Config;
 
 /// Exists while the kubelet is owed a restart, at which it registers the Node again.
 pub const KUBELET_RESTART_OWED: &str = "/var/lib/gardener-node-agent/credentials/kubelet-restart-owed";
+/// The digest of the kubeconfig that a token is being asked to replace.
+const REJOINING: &str = "/var/lib/gardener-node-agent/credentials/rejoining";
 
 /// The pauses between attempts to get credentials.
 pub struct Pauses {
@@ -81,13 +83,15 @@ async fn attempt(root: &Root, config: &Config, progress: &Progress) -> Result<Ap
     }
     stored::mend(root)?;
     match stored::load(root).and_then(Api::new) {
-        Ok(api) => Ok(api),
+        Ok(api) => finish_rejoin(root, config).map(|()| api),
         Err(damage) => Api::new(rejoin(root, config, progress, &format!("{damage:#}")).await?),
     }
 }
 
 /// Requests a new certificate with the one that `api` has, and stores it.
 pub async fn renew(root: &Root, api: &Api, progress: &Progress) -> Result<()> {
+    // The certificate in use works, so a change of the kubeconfig is no sign of a new join.
+    root.remove(REJOINING)?;
     certificate::request_and_store(root, api, progress).await?;
     progress.settled(TOPIC);
     Ok(())
@@ -126,20 +130,34 @@ async fn rejoin(root: &Root, config: &Config, progress: &Progress, why: &str) ->
     if bootstrap_token(root)?.is_none() {
         bail!(cure);
     }
+    root.write(REJOINING, kubeconfig_digest(root)?, 0o600)?;
     let request = async {
         let with_token = Api::new(bootstrap_access(root, config)?)?;
         certificate::request_and_store(root, &with_token, progress).await
     };
     let access = request.await.context(cure)?;
     tracing::warn!("Joined again with the bootstrap token");
+    finish_rejoin(root, config).map(|()| access)
+}
+
+fn kubeconfig_digest(root: &Root) -> Result<String> {
+    Ok(Digest::of(root.read(layout::AGENT_KUBECONFIG)?.unwrap_or_default()).to_string())
+}
+
+/// Gives the kubelet its turn with the token, once that has bought us a new certificate. A crash may come in between.
+fn finish_rejoin(root: &Root, config: &Config) -> Result<()> {
+    let Some(before) = root.read_text(REJOINING)? else { return Ok(()) };
+    if before == kubeconfig_digest(root)? || bootstrap_token(root)?.is_none() {
+        return root.remove(REJOINING).map(drop);
+    }
     // What ended our certificate has most likely ended the kubelet's too.
     root.write(KUBELET_RESTART_OWED, "", 0o600)?;
     root.remove(layout::KUBELET_KUBECONFIG)?;
     root.remove(layout::KUBELET_CLIENT_CERTIFICATE)?;
     write_kubelet_bootstrap_kubeconfig(root, config)?;
     // Without the token, the kubelet's copy of it is kept until the kubelet has a certificate.
-    root.remove(token_file)?;
-    Ok(access)
+    root.remove(layout::BOOTSTRAP_TOKEN)?;
+    root.remove(REJOINING).map(drop)
 }
 
 /// Access with the bootstrap token, which is good for certificate requests and `/version` alone.
@@ -184,4 +202,31 @@ fn token_access(root: &Root, config: &Config, ca_file: &Path, token: Token) -> R
     ensure!(!config.server.is_empty(), "apiServer.server is not set: set it in the agent's config");
     let anonymous = Access::anonymous(root, &config.server, ca_file)?;
     Ok(Access { token: Some(token), ..anonymous })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rejoin_that_was_cut_short_is_finished_only_if_it_had_its_certificate() {
+        let config =
+            "apiServer: {server: a}\ncontrollers: {operatingSystemConfig: {secretName: s, kubernetesVersion: 1.34.0}}";
+        let config = Config::decode(config.as_bytes()).unwrap();
+        for (kubeconfig, is_finished) in [("old", false), ("new", true)] {
+            let dir = tempfile::tempdir().unwrap();
+            let root = Root::at(dir.path());
+            for path in [layout::CLUSTER_CA, layout::BOOTSTRAP_TOKEN, layout::KUBELET_KUBECONFIG] {
+                root.write(path, "text", 0o600).unwrap();
+            }
+            root.write(REJOINING, Digest::of("old").to_string(), 0o600).unwrap();
+            root.write(layout::AGENT_KUBECONFIG, kubeconfig, 0o600).unwrap();
+
+            finish_rejoin(&root, &config).unwrap();
+
+            let made = [KUBELET_RESTART_OWED, layout::KUBELET_BOOTSTRAP_KUBECONFIG].map(|path| root.exists(path));
+            let kept = [layout::BOOTSTRAP_TOKEN, layout::KUBELET_KUBECONFIG].map(|path| root.exists(path));
+            assert_eq!((made, kept, root.exists(REJOINING)), ([is_finished; 2], [!is_finished; 2], false));
+        }
+    }
 }

@@ -67,12 +67,11 @@ pub async fn run(config_dir: &Path, progress: impl Fn(&str)) -> Result<()> {
     progress("Emptying the kubelet's and the agent's directories");
     for dir in EMPTIED {
         // All before has to be on disk by the time the records go.
-        nix::unistd::sync();
+        mounts::sync()?;
         empty(Path::new(dir))?;
     }
     root.remove(layout::AGENT_BINARY)?;
-    nix::unistd::sync();
-    Ok(())
+    mounts::sync()
 }
 
 /// Disables first, so that a reboot brings nothing back.
