@@ -18,7 +18,8 @@ use crate::{
 
 const NODES: [(&str, &str); 2] = [("worker-go", PEER_IMAGE), ("worker-rust", AGENT_IMAGE)];
 /// For what follows the checksum: oneshot units, tokens and conditions.
-const SETTLING: Duration = Duration::from_secs(15);
+/// Each agent checks its units once a minute, at its own moment.
+const SETTLING: Duration = Duration::from_secs(75);
 
 struct Pair<'a> {
     testbed: &'a Testbed,
