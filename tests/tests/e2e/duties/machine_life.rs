@@ -111,7 +111,9 @@ fn run_sandbox(testbed: &Testbed, node: &dyn Machine) {
             --unix-socket /run/containerd/containerd.sock -H content-type:application/grpc -H te:trailers \
             http://localhost/runtime.v1.RuntimeService/RunPodSandbox 2>&1 || true");
         let is_starting = answer.contains("not initialized") || answer.contains("connect");
-        assert!(is_starting || has_sandbox(node), "{answer}");
+        assert!(is_starting || answer.contains("grpc-status: 0"), "{answer}");
         !is_starting
     });
+    // containerd answers before runc has become the sandbox's program.
+    wait_for("the sandbox's process", SLOW, || has_sandbox(node));
 }
