@@ -23,6 +23,11 @@ macro_rules! resource {
     };
 }
 
+/// When an object was created.
+pub fn created(metadata: &WholeMetadata) -> Option<Timestamp> {
+    metadata.other.get("creationTimestamp")?.as_str()?.parse().ok()
+}
+
 /// A Secret of any namespace, with its age.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -116,8 +121,7 @@ pub struct Conditions {
 
 impl SigningRequest {
     pub fn age_in_seconds(&self, now: Timestamp) -> i64 {
-        let created = self.metadata.other.get("creationTimestamp").and_then(|time| time.as_str()?.parse().ok());
-        created.map_or(i64::MAX, |created| now.duration_since(created).as_secs())
+        created(&self.metadata).map_or(i64::MAX, |created| now.duration_since(created).as_secs())
     }
 }
 

@@ -74,6 +74,12 @@ impl Systemd {
         self.queue("RestartUnit", unit, Goal::Up).await.with_context(|| format!("cannot restart {unit}"))
     }
 
+    /// Queues a restart that earlier failures cannot block: the unit may have been mended since.
+    pub async fn restart_afresh(&self, unit: &UnitName) -> Result<Job> {
+        self.reset_failed(unit).await?;
+        self.restart(unit).await
+    }
+
     /// Queues a stop. A unit that is not loaded is stopped already.
     pub async fn stop(&self, unit: &UnitName) -> Result<Job> {
         match self.queue("StopUnit", unit, Goal::Down).await {

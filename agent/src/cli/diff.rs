@@ -8,8 +8,8 @@ use similar::TextDiff;
 use systemd::UnitName;
 
 use super::{
-    output::{BAD, GOOD, NOTABLE, QUIET, count},
-    secrecy::names_a_secret,
+    output::{BAD, GOOD, NOTABLE, QUIET, count, printable},
+    secrecy::{READABLE_BY_ALL, names_a_secret},
 };
 use crate::apply::{
     Machine,
@@ -20,7 +20,6 @@ use crate::apply::{
 
 const LARGEST_DIFF: u64 = 1 << 20;
 const DIFF_DEADLINE: Duration = Duration::from_millis(200);
-const READABLE_BY_ALL: u32 = 0o004;
 const MASKED: &str = "contents hidden, as they may be secret; --show-secrets shows them";
 
 /// How much of the contents a report shows.
@@ -216,8 +215,7 @@ impl fmt::Display for FileChange {
                 Some('-') => BAD,
                 _ => QUIET,
             };
-            // A file must not be able to drive the terminal.
-            writeln!(f, "    {style}{}{style:#}", line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}"))?;
+            writeln!(f, "    {style}{}{style:#}", printable(line))?;
         }
         Ok(())
     }

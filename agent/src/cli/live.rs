@@ -33,8 +33,7 @@ pub async fn see_through(machine: &Machine, systemd: &Systemd, mut pass: Pass<'_
     if advance(systemd, &mut pass).await? == Left::OwnRestart {
         // Queued under the lock, so that the old agent does not take up the rest.
         let agent = UnitName::agent();
-        systemd.reset_failed(&agent).await?;
-        let mut job = systemd.restart(&agent).await?;
+        let mut job = systemd.restart_afresh(&agent).await?;
         drop(pass);
         let started = job.wait(PATIENCE).await;
         verdict(&await_trial(machine).await?, &checksum)?;

@@ -45,6 +45,11 @@ pub fn note(line: impl Display) {
     let _ = writeln!(anstream::stderr(), "{line}");
 }
 
+/// A line of a file, which must not be able to drive the terminal.
+pub fn printable(line: &str) -> String {
+    line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}")
+}
+
 /// Enough of a checksum to tell configs apart.
 pub fn short(checksum: &str) -> String {
     host::logging::one_line(checksum).chars().take(12).collect()

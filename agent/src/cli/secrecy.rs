@@ -1,5 +1,7 @@
 //! Guesses whether a file that anybody may read holds a credential all the same. It errs towards hiding.
 
+/// The bit of a mode without which a file counts as secret whatever it holds.
+pub const READABLE_BY_ALL: u32 = 0o004;
 /// Lower-case parts of names that betray one.
 const WORDS: [&str; 12] = [
     "private key",

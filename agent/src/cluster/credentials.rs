@@ -38,7 +38,7 @@ impl Pauses {
     pub async fn after(&mut self, error: anyhow::Error, progress: &Progress) {
         progress.waiting(TOPIC, &error);
         let delay = if error.is::<Refused>() { self.slowly.delay() } else { self.soon.delay() };
-        tokio::time::sleep(delay + error.downcast_ref().map(ApiError::retry_after).unwrap_or_default()).await;
+        tokio::time::sleep(delay + ApiError::retry_after_in(&error)).await;
     }
 
     /// Takes back the report, and starts over.

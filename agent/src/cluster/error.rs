@@ -63,6 +63,11 @@ impl ApiError {
         }
     }
 
+    /// The same for an error that may have one of ours as its cause.
+    pub fn retry_after_in(error: &anyhow::Error) -> Duration {
+        error.downcast_ref().map(Self::retry_after).unwrap_or_default()
+    }
+
     pub(super) fn from_status(code: u16, message: &str, retry_seconds: Option<u64>) -> Self {
         let retry_after = retry_seconds.map(|seconds| Duration::from_secs(seconds.min(RETRY_AFTER_LIMIT)));
         let message = one_line(message).chars().take(MESSAGE_LIMIT).collect();

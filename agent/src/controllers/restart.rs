@@ -61,8 +61,7 @@ pub async fn run(mut context: Context) -> Result<()> {
 
 /// Restarts a unit whatever its start limit says, and tells how far that got.
 pub(super) async fn restart(systemd: &Systemd, unit: &UnitName) -> Result<&'static str> {
-    systemd.reset_failed(unit).await?;
-    match systemd.restart(unit).await?.wait(JOB_WAIT).await {
+    match systemd.restart_afresh(unit).await?.wait(JOB_WAIT).await {
         JobOutcome::Done => Ok("succeeded"),
         JobOutcome::Running => Ok("is still under way"),
         JobOutcome::Failed(result) => bail!("its job ended with {result}: see journalctl -u {unit}"),

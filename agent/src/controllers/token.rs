@@ -57,7 +57,7 @@ impl Schedule {
                 Stand::FetchedAt(Instant::now())
             }
             Err(error) => {
-                let asked = error.downcast_ref().map(ApiError::retry_after).unwrap_or_default();
+                let asked = ApiError::retry_after_in(error);
                 Stand::DueAt(Instant::now() + self.retry.delay() + asked)
             }
         };

@@ -74,7 +74,7 @@ pub async fn run(mut context: Context) -> Result<()> {
             Ok(false) => sleep(AFTER_APPLY).await,
             Err(error) => {
                 tracing::warn!("Cannot update {UNITS_READY}: {error:#}");
-                sleep(period + error.downcast_ref().map(ApiError::retry_after).unwrap_or_default()).await;
+                sleep(period + ApiError::retry_after_in(&error)).await;
             }
         }
     }

@@ -43,14 +43,19 @@ pub fn is_same_cluster(one: &Access, other: &Access) -> bool {
         || one.ca.trim_ascii() == other.ca.trim_ascii()
 }
 
-/// The version as a label can hold it. A cluster that is not up yet is waited for; a wrong CA or token is final.
+/// The API server's version as a label can hold it.
+pub fn label_version(version: &str) -> &str {
+    version.trim_start_matches('v').split('+').next().unwrap_or_default()
+}
+
+/// The cluster's [`label_version`]. A cluster that is not up yet is waited for; a wrong CA or token is final.
 pub async fn cluster_version(api: &Api, narrator: &Narrator) -> Result<String> {
     narrator.waiting(format!("the API server {} has not answered yet", api.access().server));
     let mut retry = Retry::new(Duration::from_millis(100), Duration::from_secs(10));
     let mut first_rejection = None;
     loop {
         let error = match api.version().await {
-            Ok(version) => return Ok(version.trim_start_matches('v').split('+').next().unwrap_or_default().to_owned()),
+            Ok(version) => return Ok(label_version(&version).to_owned()),
             Err(error) => error,
         };
         let may_pass = match error {

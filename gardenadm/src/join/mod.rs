@@ -14,7 +14,12 @@ use host::{Root, layout};
 use systemd::Systemd;
 use tokio::time::timeout;
 
-pub use self::{args::Args, check::is_same_cluster, install::INIT_BINARY};
+pub use self::{
+    args::Args,
+    check::{is_same_cluster, label_version},
+    install::INIT_BINARY,
+    node::boot_id,
+};
 use self::{check::Standing, narrator::Narrator, node::Machine};
 use crate::{output, token::Token};
 
@@ -51,7 +56,7 @@ async fn join(args: &Args, root: &Root, systemd: &Systemd, narrator: &Narrator) 
     let standing = check::standing(root, systemd, &api.access()).await?;
     let machine = Machine {
         host_name: host::startup::host_name()?,
-        boot_id: root.read_text("/proc/sys/kernel/random/boot_id")?.unwrap_or_default().trim().to_owned(),
+        boot_id: boot_id(root)?,
         is_new: standing == Standing::New && !root.exists(layout::KUBELET_KUBECONFIG),
     };
     if standing == Standing::Joined {

@@ -6,7 +6,7 @@ use agent::cluster::{
     objects::Condition,
 };
 use anyhow::{Result, bail, ensure};
-use host::Digest;
+use host::{Digest, Root};
 
 use crate::objects::BootedNode;
 
@@ -15,6 +15,11 @@ pub struct Machine {
     pub boot_id: String,
     /// Whether it had no credentials when this join began, so that no Node can stem from an earlier boot of it.
     pub is_new: bool,
+}
+
+/// The kernel's random ID of this boot, which the kubelet puts on its Node.
+pub fn boot_id(root: &Root) -> Result<String> {
+    Ok(root.read_text("/proc/sys/kernel/random/boot_id")?.unwrap_or_default().trim().to_owned())
 }
 
 impl Machine {

@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use agent::{
-    cli::secrecy::names_a_secret,
+    cli::{
+        output::printable,
+        secrecy::{READABLE_BY_ALL, names_a_secret},
+    },
     osc::{Content, Osc},
 };
 use host::Digest;
 use similar::TextDiff;
-
-const READABLE_BY_ALL: u32 = 0o004;
 
 /// One entry, as lines to compare.
 #[derive(Default, PartialEq)]
@@ -34,8 +35,7 @@ pub fn render(old: Option<&Osc>, new: &Osc, show_secrets: bool) -> String {
         } else if old.contains_key(name) {
             let diff = TextDiff::configure().timeout(Duration::from_millis(200)).diff_lines(&before.text, &entry.text);
             for line in diff.unified_diff().missing_newline_hint(false).to_string().lines() {
-                // A file must not be able to drive the terminal.
-                let _ = write!(report, "\n    {}", line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}"));
+                let _ = write!(report, "\n    {}", printable(line));
             }
         }
         report.push('\n');

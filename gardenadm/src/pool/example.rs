@@ -9,7 +9,7 @@ use host::layout;
 use image::Reference;
 use serde_json::Value;
 
-use crate::{credentials::Flags, objects::Service, output};
+use crate::{credentials::Flags, join::label_version, objects::Service, output};
 
 const TEMPLATE: &str = include_str!("example.yaml");
 const KUBELET: &str = "/opt/bin/kubelet";
@@ -65,7 +65,7 @@ impl Args {
             ("DNS_ADDRESS", quoted(&dns)),
             ("AGENT_VERSION", env!("CARGO_PKG_VERSION").to_owned()),
             ("SERVER", quoted(&access.server)),
-            ("KUBERNETES_VERSION", quoted(&version.trim_start_matches('v').split('+').next().unwrap_or_default())),
+            ("KUBERNETES_VERSION", quoted(&label_version(version))),
             ("CA_BUNDLE", quoted(&BASE64_STANDARD.encode(&access.ca))),
         ];
         // In one pass, so that no value is taken for a placeholder.

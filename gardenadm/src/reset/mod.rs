@@ -9,7 +9,13 @@ use agent::cluster::{Access, Api, Node, Resource, Selector, names::label};
 use anyhow::{Context, Result, bail, ensure};
 use host::{Root, duration, layout};
 
-use crate::{credentials::Flags, entry, join::is_same_cluster, objects::BootedNode, output};
+use crate::{
+    credentials::Flags,
+    entry,
+    join::{boot_id, is_same_cluster},
+    objects::BootedNode,
+    output,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  gardenadm reset --kubeconfig admin.conf\n  \
@@ -71,13 +77,13 @@ async fn leave(api: &Api, host_name: &str, drain_timeout: Duration) -> Result<()
             own.server
         );
     }
-    let boot_id = root.read_text("/proc/sys/kernel/random/boot_id")?.unwrap_or_default();
+    let boot_id = boot_id(&root)?;
     let nodes = api.list::<BootedNode>(&Selector::everything()).await.context("cannot list the Nodes")?;
     let (own, others): (Vec<_>, Vec<_>) =
         nodes.iter().partition(|node| node.label(label::HOST_NAME) == Some(host_name));
     let node = match own.as_slice() {
         [] => {
-            if let Some(renamed) = others.iter().find(|node| node.boot_id() == Some(boot_id.trim())) {
+            if let Some(renamed) = others.iter().find(|node| node.boot_id() == Some(&boot_id)) {
                 bail!(
                     "this machine is the Node {}, under another host name: drain and delete it first",
                     renamed.name()

@@ -7,7 +7,11 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::SECRET_TYPE;
-use crate::{credentials::Flags, objects::DatedSecret, output};
+use crate::{
+    credentials::Flags,
+    objects::{self, DatedSecret},
+    output,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +73,7 @@ fn row(secret: &DatedSecret, now: Timestamp) -> Vec<String> {
         Err(_) if field("expiration").is_empty() => "<never>".to_owned(),
         Err(_) => "<invalid>".to_owned(),
     };
-    let created = secret.metadata.other.get("creationTimestamp").and_then(|time| time.as_str()?.parse().ok());
+    let created = objects::created(&secret.metadata);
     vec![
         secret.name().to_owned(),
         field("token-id"),

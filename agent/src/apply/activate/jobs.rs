@@ -120,11 +120,7 @@ async fn run_job(systemd: &Systemd, unit: &UnitName, verb: Verb) -> Result<Optio
         Verb::TryRestart if !matches!(systemd.state(unit).await?.active_state.as_str(), "active" | "activating") => {
             return Ok(None);
         }
-        Verb::Restart | Verb::TryRestart => {
-            // Earlier failures must not count against the start limit of a unit that may now be mended.
-            systemd.reset_failed(unit).await?;
-            systemd.restart(unit).await?
-        }
+        Verb::Restart | Verb::TryRestart => systemd.restart_afresh(unit).await?,
     };
     let outcome = job.wait(JOB_WAIT).await;
     Ok(Some((job, outcome)))

@@ -122,7 +122,6 @@ async fn restore(machine: &Machine, systemd: &Systemd, note: &Note, reason: &str
     };
     // Even a bad agent is better started than left stopped.
     let restored = restored.await;
-    systemd.reset_failed(&agent).await?;
-    systemd.restart(&agent).await?.wait(DEADLINE).await;
+    systemd.restart_afresh(&agent).await?.wait(DEADLINE).await;
     restored
 }

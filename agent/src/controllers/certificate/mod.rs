@@ -85,8 +85,7 @@ async fn restart_kubelet_if_owed(context: &Context) -> Result<()> {
     let kubelet = UnitName::kubelet();
     // A first apply will start it.
     if context.systemd.state(&kubelet).await?.load_state == "loaded" {
-        context.systemd.reset_failed(&kubelet).await?;
-        let outcome = context.systemd.restart(&kubelet).await?.wait(RESTART_DEADLINE).await;
+        let outcome = context.systemd.restart_afresh(&kubelet).await?.wait(RESTART_DEADLINE).await;
         ensure!(matches!(outcome, JobOutcome::Done), "{kubelet} does not restart: see `systemctl status {kubelet}`");
     }
     context.root.remove(KUBELET_RESTART_OWED).map(drop)

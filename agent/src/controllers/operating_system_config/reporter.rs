@@ -41,7 +41,7 @@ pub async fn run(mut context: Context, mut standing: Receiver<Standing>) -> Resu
                 Ok(written) => await_echo(context.node.clone(), &written).await,
                 Err(error) => {
                     context.progress.waiting(TOPIC, format_args!("cannot report to the Node: {error:#}"));
-                    let asked = error.downcast_ref::<ApiError>().map(ApiError::retry_after).unwrap_or_default();
+                    let asked = ApiError::retry_after_in(&error);
                     tokio::time::sleep(asked + retry.delay()).await;
                     continue;
                 }

@@ -97,7 +97,7 @@ async fn hold(context: &Context, checksum: &str, turn: &Sender<Option<String>>) 
                 }
                 Err(error) => {
                     context.progress.waiting(TOPIC, format_args!("cannot take the Lease {name}: {error:#}"));
-                    sleep(retry.delay() + error.downcast_ref().map(ApiError::retry_after).unwrap_or_default()).await;
+                    sleep(retry.delay() + ApiError::retry_after_in(&error)).await;
                 }
             }
         }

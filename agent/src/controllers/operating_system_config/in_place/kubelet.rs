@@ -56,7 +56,6 @@ pub async fn bootstrap_again(context: &Context, node: &Node) -> Result<()> {
     if_present(fs::remove_dir_all(&pki)).with_context(|| format!("cannot remove {PKI}"))?;
     durable::sync_path(durable::parent(&pki))?;
     let kubelet = UnitName::kubelet();
-    context.systemd.reset_failed(&kubelet).await?;
-    context.systemd.restart(&kubelet).await?.wait(JOB_DEADLINE).await;
+    context.systemd.restart_afresh(&kubelet).await?.wait(JOB_DEADLINE).await;
     await_health(context, node).await
 }
