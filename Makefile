@@ -1,4 +1,4 @@
-.PHONY: compare demo soak test lint prerequisites
+.PHONY: compare demo packages soak test test-release lint prerequisites
 
 # The testbed needs root for its namespaces. Nothing is built as root.
 AS_ROOT = --config "target.'cfg(unix)'.runner = '$(CURDIR)/tests/scripts/as-root.sh'"
@@ -14,10 +14,19 @@ endif
 
 TARGET_DIR = $(shell cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
 
-# The product is built as it ships, without the features that the testbed adds to its dependencies. The testbed is
-# built as for `make test`. `make demo KEEP=1` leaves the cluster and the VM up until Ctrl-C.
+# See docs/install.md. `MAINTAINER='Name <address>'` goes into the packages.
+packages: prerequisites
+	packaging/release.sh '$(TARGET_DIR)/packages'
+
+# What needs release builds, and so does not fit into `make test`.
+test-release: packages
+	cargo build --workspace --locked
+	TESTBED_PACKAGES='$(TARGET_DIR)/packages' TESTBED_PROGRAMS="$$(packaging/build.sh)" \
+		cargo test --workspace --locked --no-fail-fast $(AS_ROOT) --test e2e --test release -- $(or $(ONLY),package)
+
+# The product is built as it ships, and the testbed as for `make test`. `make demo KEEP=1` leaves the cluster and the VM up until Ctrl-C.
 demo: prerequisites
-	cargo build --workspace --locked --release --exclude testbed
+	packaging/build.sh
 	cargo build --workspace --locked --bin testbed-demo --bin testbed-guest
 	@programs="$(TARGET_DIR)/$$(rustc --print host-tuple)"; \
 		CARGO_PKG_NAME=testbed TESTBED_PROGRAMS="$$programs/release" \

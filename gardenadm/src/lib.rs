@@ -14,6 +14,11 @@ mod token;
 
 use std::{ffi::OsString, path::Path, process::ExitCode};
 
+/// The command line, for manual pages and completions.
+pub fn command() -> clap::Command {
+    <cli::Cli as clap::CommandFactory>::command()
+}
+
 /// Runs a command line. Called by the name `gardener-node-init`, this is that program: `join` installs such a copy,
 /// so that one file is enough on a bare machine.
 pub fn main(args: Vec<OsString>) -> ExitCode {

@@ -5,13 +5,18 @@ mod install;
 
 use std::{ffi::OsString, process::ExitCode, time::Duration};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use host::{Root, logging, startup};
 
 /// The name of the program, and of its progress report.
 pub const PROGRAM: &str = "gardener-node-init";
 /// No attempt starts later than this. systemd then runs us again, with its environment file read afresh.
 const PATIENCE: Duration = Duration::from_secs(5 * 60);
+
+/// The command line, for manual pages and completions.
+pub fn command() -> clap::Command {
+    cli::Arguments::command()
+}
 
 /// Runs the program on this machine. `args` starts with the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {

@@ -3,4 +3,4 @@
 if [ "${CARGO_PKG_NAME:-}" != testbed ] || [ "$(id -u)" -eq 0 ]; then
     exec "$@"
 fi
-exec sudo --preserve-env env "PATH=$PATH" HOME=/root "$@"
+exec sudo --preserve-env env "PATH=$PATH" "CARGO_HOME=${CARGO_HOME:-$HOME/.cargo}" HOME=/root "$@"

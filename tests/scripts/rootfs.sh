@@ -20,7 +20,7 @@ chmod +x "$tree/usr/sbin/policy-rc.d"
 chroot "$tree" apt-get update
 chroot "$tree" apt-get install -y --no-install-recommends -o Dpkg::Options::=--force-unsafe-io \
     busybox-static ca-certificates cloud-init containerd containernetworking-plugins curl dbus e2fsprogs \
-    initramfs-tools iproute2 iptables kmod linux-image-cloud-amd64 procps runc systemd systemd-sysv udev zstd
+    initramfs-tools iproute2 iptables kmod linux-image-cloud-amd64 procps rpm runc systemd systemd-sysv udev zstd
 chroot "$tree" apt-get clean
 chroot "$tree" systemctl mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer \
     e2scrub_reap.service fstrim.timer getty.target

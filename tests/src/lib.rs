@@ -19,6 +19,7 @@ mod image;
 mod machine;
 mod objects;
 mod osc;
+pub mod packages;
 mod pki;
 mod plain;
 mod process;

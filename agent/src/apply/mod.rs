@@ -30,6 +30,7 @@ pub mod store;
 #[cfg(debug_assertions)]
 mod tests;
 pub mod trial;
+pub mod upgrade;
 
 use std::{collections::BTreeMap, path::PathBuf};
 

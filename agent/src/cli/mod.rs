@@ -14,11 +14,14 @@ mod validate;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use host::{Root, logging};
 
-use crate::{apply::guard, bootstrap, daemon};
+use crate::{
+    apply::{guard, upgrade},
+    bootstrap, daemon,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,6 +51,8 @@ enum Command {
     Bootstrap,
     /// Remove the Pods, the config and the agent from this machine, so that it can join again
     Reset,
+    /// Make this program the node's agent, unless the config brings one; the packages run this
+    Upgrade,
     /// Check a config, and name every problem with its field
     Validate(validate::Arguments),
     /// Show what applying a config would change, and why each unit would restart
@@ -108,6 +113,11 @@ impl Cli {
             Some(Command::Reset) => {
                 crate::reset::run(&required()?, |stage| output::note(stage)).await?;
                 output::result("This machine has been reset.");
+                Ok(ExitCode::SUCCESS)
+            }
+            Some(Command::Upgrade) => {
+                ensure!(nix::unistd::geteuid().is_root(), "an upgrade restarts a system service: run this as root");
+                output::result(upgrade::run(Root::live(), &config_dir).await?);
                 Ok(ExitCode::SUCCESS)
             }
             Some(Command::Guard) => guard::run(Root::live(), config_dir).await.map(|()| ExitCode::SUCCESS),

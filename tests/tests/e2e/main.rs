@@ -8,6 +8,7 @@ mod crash;
 mod duties;
 mod files;
 mod network;
+mod packages;
 mod plain_cluster;
 mod registry;
 mod rollback;

@@ -1,0 +1,25 @@
+#!/bin/bash
+# Builds all that a release has into the directory $1, for amd64 and for arm64 where their Rust targets are installed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+output=$1
+export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct)}
+
+platforms=()
+for machine in x86_64 aarch64; do
+    target=$machine-unknown-linux-gnu
+    if [[ ! -d $(rustc --print sysroot)/lib/rustlib/$target ]]; then
+        echo "No packages for $machine: its Rust target $target is not installed." >&2
+    elif ! command -v "$machine-linux-gnu-gcc" >/dev/null; then
+        echo "$target is installed, but not its C compiler: install gcc-${machine/_/-}-linux-gnu." >&2
+        exit 1
+    else
+        programs=$(packaging/build.sh "$target")
+        platforms+=("$target=$programs")
+    fi
+done
+
+# With the whole workspace's features, to share the tests' build.
+cargo build --locked --workspace --bin packager
+rm -rf "$output"
+"${programs%/*/*}/$(rustc --print host-tuple)/debug/packager" --output "$output" "${platforms[@]}"
