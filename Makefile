@@ -45,10 +45,20 @@ compare: prerequisites
 	@CARGO_PKG_NAME=testbed exec tests/scripts/as-root.sh \
 		"$(TARGET_DIR)/$$(rustc --print host-tuple)/debug/testbed-compare" '$(PEER)' $(ARGS)
 
+# Where prerequisites.sh puts the linters that this machine lacks.
+lint advisories: export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gardener-node-agent/linters/bin
+
 lint: prerequisites
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck .ci/run $$(find . -name target -prune -o -name '*.sh' -print)
+	cargo deny --locked check licenses bans sources
+	actionlint .github/workflows/*.yml
+
+# It fetches RustSec's database, so it is no part of `make lint`.
+.PHONY: advisories
+advisories: prerequisites
+	cargo deny --locked check advisories
 
 prerequisites:
 	@tests/scripts/prerequisites.sh

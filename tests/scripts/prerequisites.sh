@@ -1,7 +1,9 @@
 #!/bin/bash
 # Installs what the tests and the demo need and this Debian or Ubuntu machine lacks.
 set -euo pipefail
-PATH=$PATH:/usr/sbin:/sbin
+# Linters that Debian does not package go here. The Makefile looks in the same place.
+linters=${XDG_CACHE_HOME:-$HOME/.cache}/gardener-node-agent/linters
+PATH=$PATH:/usr/sbin:/sbin:$linters/bin
 
 # Each package, with a program or a file that it brings.
 declare -A needs=(
@@ -15,7 +17,9 @@ declare -A needs=(
     [e2fsprogs]=debugfs
     [etcd-server]=etcd
     [iproute2]=ip
+    [lintian]=lintian
     [qemu-system-x86]=qemu-system-x86_64
+    [rpm]=rpmbuild
     [shellcheck]=shellcheck
     [skopeo]=skopeo
     [util-linux]=nsenter
@@ -23,6 +27,9 @@ declare -A needs=(
 
 as_root=()
 ((EUID == 0)) || as_root=(sudo)
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
 missing=()
 for package in "${!needs[@]}"; do
@@ -55,8 +62,6 @@ if ! command -v promtool >/dev/null; then
     if [[ $(apt-cache search --names-only '^promtool$') == promtool\ * ]]; then
         "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends promtool
     else
-        scratch=$(mktemp -d)
-        trap 'rm -rf "$scratch"' EXIT
         (cd "$scratch" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb .)
         "${as_root[@]}" install "$scratch/usr/bin/promtool" /usr/local/bin/promtool
     fi
@@ -68,3 +73,30 @@ for tool in clippy fmt; do
         rustup component add "${tool/fmt/rustfmt}"
     fi
 done
+
+actionlint_version=1.7.12
+cargo_deny_version=0.19.0
+
+conda=$(type -P micromamba mamba conda | sed -n 1p || true)
+if [[ -n $conda ]] && ! { command -v actionlint && command -v cargo-deny; } >/dev/null; then
+    echo "Installing from conda-forge: actionlint cargo-deny" >&2
+    rm -rf "$linters"
+    "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$linters" \
+        "actionlint=$actionlint_version" "cargo-deny=$cargo_deny_version"
+fi
+
+if ! command -v cargo-deny >/dev/null; then
+    echo "Installing with cargo: cargo-deny" >&2
+    cargo install --locked --root "$linters" "cargo-deny@$cargo_deny_version"
+fi
+
+if ! command -v actionlint >/dev/null; then
+    echo "Installing from its release: actionlint" >&2
+    release=https://github.com/rhysd/actionlint/releases/download/v$actionlint_version/actionlint_$actionlint_version
+    archive=actionlint_${actionlint_version}_linux_amd64.tar.gz
+    fetch=(curl --fail --silent --show-error --location --max-time 300)
+    "${fetch[@]}" --output "$scratch/$archive" "${release}_linux_amd64.tar.gz"
+    "${fetch[@]}" "${release}_checksums.txt" | grep " $archive\$" | (cd "$scratch" && sha256sum --check --quiet)
+    tar --extract --file "$scratch/$archive" --directory "$scratch" actionlint
+    install -D "$scratch/actionlint" "$linters/bin/actionlint"
+fi
