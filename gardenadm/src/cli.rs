@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 use host::logging::{self, Format, Level};
 
-use crate::{cluster, controller, credentials, join, output, pool, reset, token};
+use crate::{cluster, controller, credentials, join, output, pool, reset, token, userdata};
 
 const EXAMPLES: &str = "\
 A pool of nodes on plain Kubernetes:
@@ -39,6 +39,8 @@ pub enum Command {
     Token(token::Command),
     /// Make this machine a worker of a cluster
     Join(join::Args),
+    /// Print the user data with which a new machine joins by itself
+    Userdata(Box<userdata::Args>),
     /// Drain this machine's Node, delete it, and clean the machine
     Reset(reset::Args),
     /// Prepare a plain Kubernetes cluster
@@ -83,6 +85,7 @@ fn run(cli: Cli) -> Result<()> {
         match cli.command {
             Command::Token(command) => token::run(command, &cli.cluster).await,
             Command::Join(args) => join::run(args).await,
+            Command::Userdata(args) => userdata::run(*args, &cli.cluster).await,
             Command::Reset(args) => reset::run(args, &cli.cluster).await,
             Command::Cluster(command) => cluster::run(command, &cli.cluster).await,
             Command::Controller(args) => controller::run(args, &cli.cluster).await,

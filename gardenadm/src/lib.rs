@@ -10,7 +10,9 @@ mod objects;
 mod output;
 mod pool;
 mod reset;
+mod seed;
 mod token;
+mod userdata;
 
 use std::{ffi::OsString, path::Path, process::ExitCode};
 

@@ -28,6 +28,7 @@ mod registry;
 mod relay;
 mod site;
 pub mod soak;
+pub mod user_data;
 mod wait;
 mod worker;
 

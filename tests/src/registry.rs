@@ -88,14 +88,7 @@ impl Registry {
             let path = reference.strip_prefix(REGISTRY_NAME).context("it names another registry")?;
             let (repository, tag) = path.rsplit_once(':').context("it has no tag")?;
             let base = format!("https://{}/v2{repository}", self.address);
-            let manifest = image.store(|digest, blob| {
-                if self.send(self.client.head(format!("{base}/blobs/{digest}"))).is_err() {
-                    let upload = self.send(self.client.request(Method::POST, format!("{base}/blobs/uploads/")))?;
-                    let location = upload.headers().get("location").context("no place to upload to")?.to_str()?;
-                    self.send(self.client.put(location).query(&[("digest", digest)]).body(blob))?;
-                }
-                Ok(())
-            })?;
+            let manifest = image.store(|digest, blob| self.upload(&base, digest, blob))?;
             let digest = Digest::of(&manifest);
             self.send(
                 self.client.put(format!("{base}/manifests/{tag}")).header("content-type", MANIFEST_TYPE).body(manifest),
@@ -103,6 +96,25 @@ impl Registry {
             anyhow::Ok(digest)
         };
         push().must(format_args!("push {reference}"))
+    }
+
+    /// Serves a file for download, and gives its URL for nodes and its SHA-256.
+    #[track_caller]
+    pub fn serve(&self, file: &std::path::Path) -> (String, Digest) {
+        let contents = fs::read(file).must(format_args!("read {}", file.display()));
+        let digest = Digest::of(&contents);
+        let name = format!("sha256:{digest}");
+        self.upload(&format!("https://{}/v2/downloads", self.address), &name, contents).must("upload a file");
+        (format!("https://{REGISTRY_NAME}/v2/downloads/blobs/{name}"), digest)
+    }
+
+    fn upload(&self, base: &str, digest: &str, blob: Vec<u8>) -> Result<()> {
+        if self.send(self.client.head(format!("{base}/blobs/{digest}"))).is_err() {
+            let upload = self.send(self.client.request(Method::POST, format!("{base}/blobs/uploads/")))?;
+            let location = upload.headers().get("location").context("no place to upload to")?.to_str()?;
+            self.send(self.client.put(location).query(&[("digest", digest)]).body(blob))?;
+        }
+        Ok(())
     }
 
     fn send(&self, request: RequestBuilder) -> Result<Response> {

@@ -4,10 +4,10 @@ use std::{fs::File, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use host::{Root, durable, layout, progress::Report};
-use serde_json::json;
 use systemd::{JobOutcome, Systemd, UnitName};
 
 use super::{Args, Placement, narrator::PROGRAMS};
+use crate::seed::Seed;
 
 /// Our own copy, which acts as init under this name.
 pub const INIT_BINARY: &str = "/opt/bin/gardener-node-init";
@@ -35,22 +35,16 @@ pub fn write_files(
     kubernetes_version: &str,
 ) -> Result<()> {
     let access = args.access()?;
-    let config = agent::yaml::to_json(&json!({
-        "apiVersion": "nodeagent.config.gardener.cloud/v1alpha1",
-        "kind": "NodeAgentConfiguration",
-        "apiServer": {"server": access.server, "caFile": layout::CLUSTER_CA},
-        "bootstrap": {},
-        "controllers": {
-            "operatingSystemConfig": {"secretName": placement.secret_name, "kubernetesVersion": kubernetes_version},
-            "token": {"syncPeriod": "12h0m0s"},
-        },
-    }));
-    agent::config::Config::decode(config.as_bytes()).context("the agent would refuse its config")?;
-    root.write(layout::CLUSTER_CA, &access.ca, 0o640)?;
-    root.write(layout::MACHINE_NAME, host_name, 0o640)?;
-    placement.zone.iter().try_for_each(|zone| root.write(layout::ZONE, zone, 0o600))?;
-    root.write(layout::BOOTSTRAP_TOKEN, args.bootstrap_token.trim(), 0o640)?;
-    root.write(format!("{}/config-v{}.yaml", layout::BASE_DIR, env!("CARGO_PKG_VERSION")), config, 0o600)
+    let seed = Seed {
+        server: &access.server,
+        ca: &access.ca,
+        token: args.bootstrap_token.trim(),
+        secret_name: &placement.secret_name,
+        kubernetes_version,
+        machine_name: Some(host_name),
+        zone: placement.zone.as_deref(),
+    };
+    seed.files()?.iter().try_for_each(|file| root.write(&file.path, &file.contents, file.mode))
 }
 
 /// Init and its unit.

@@ -71,16 +71,22 @@ pub async fn run(args: Args, flags: &Flags) -> Result<()> {
             if !matches!(line, Line::Token) {
                 output::warn_of_loopback(&api.access().server);
             }
-            let end = Timestamp::now().checked_add(args.validity)?;
-            match api.create::<Secret>(&secret(&token, &description, end)).await {
-                Ok(_) => output::result(&line.render(&token, &api.access())),
-                Err(ApiError::Conflict(_)) => {
-                    bail!("a bootstrap token with the ID {:?} already exists: delete it, or choose another", token.id)
-                }
-                Err(error) => Err(error).context("cannot create the bootstrap token"),
-            }
+            register(api, &token, &description, args.validity).await?;
+            output::result(&line.render(&token, &api.access()))
         })
         .await
+}
+
+/// Makes the cluster accept `token` for the time of `validity`.
+pub async fn register(api: &Api, token: &Token, description: &str, validity: Duration) -> Result<()> {
+    let end = Timestamp::now().checked_add(validity)?;
+    match api.create::<Secret>(&secret(token, description, end)).await {
+        Ok(_) => Ok(()),
+        Err(ApiError::Conflict(_)) => {
+            bail!("a bootstrap token with the ID {:?} already exists: delete it, or choose another", token.id)
+        }
+        Err(error) => Err(error).context("cannot create the bootstrap token"),
+    }
 }
 
 impl Args {
@@ -160,7 +166,7 @@ fn secret(token: &Token, description: &str, end: Timestamp) -> Value {
     })
 }
 
-fn parse_validity(text: &str) -> Result<Duration> {
+pub fn parse_validity(text: &str) -> Result<Duration> {
     let validity = host::duration::parse(text)?;
     let allowed = Duration::from_mins(10)..=Duration::from_hours(24);
     ensure!(allowed.contains(&validity), "choose a duration between 10m and 24h");

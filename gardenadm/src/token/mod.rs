@@ -7,7 +7,10 @@ mod value;
 
 use anyhow::Result;
 
-pub use self::value::Token;
+pub use self::{
+    create::{parse_validity, register},
+    value::Token,
+};
 use crate::output;
 
 const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";

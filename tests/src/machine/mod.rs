@@ -64,10 +64,15 @@ impl NodeSpec {
 
     /// cloud-init runs, with this user data.
     pub fn cloud_init(self, user_data: &str) -> Self {
-        let meta_data = format!("instance-id: {0}\nlocal-hostname: {0}\n", self.name);
+        let instance = self.name.clone();
+        self.cloud_init_as(&instance, user_data)
+    }
+
+    fn cloud_init_as(self, instance: &str, user_data: &str) -> Self {
+        let meta_data = format!("instance-id: {instance}\nlocal-hostname: {}\n", self.name);
         self.file(CLOUD_INIT_USER_DATA, user_data, 0o600)
             .file("/var/lib/cloud/seed/nocloud/meta-data", meta_data, 0o600)
-            .file("/etc/cloud/cloud.cfg.d/99-seed.cfg", "datasource_list: [NoCloud]\n", 0o644)
+            .file("/etc/cloud/cloud.cfg.d/99-seed.cfg", CLOUD_INIT_SETTINGS, 0o644)
     }
 
     /// One more empty disk, from `/dev/vdb` on. For VMs only.
@@ -103,6 +108,8 @@ impl NodeSpec {
 }
 
 const CLOUD_INIT_USER_DATA: &str = "/var/lib/cloud/seed/nocloud/user-data";
+/// No metadata service is asked. The image has no locales and no SSH server.
+const CLOUD_INIT_SETTINGS: &str = "datasource_list: [NoCloud]\nlocale: false\nssh_genkeytypes: []\n";
 const CLOUD_INIT_SWITCH: &str = "/etc/cloud/cloud-init.disabled";
 
 /// A running Debian with systemd and containerd, and nothing of the product.

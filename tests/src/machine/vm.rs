@@ -105,6 +105,16 @@ impl VmNode {
         *self.qemu() = Some(qemu);
     }
 
+    /// Reboots as a new instance of a cloud, so that cloud-init runs `user_data` whatever it has run before.
+    #[track_caller]
+    pub fn reboot_as_instance(&self, instance: &str, user_data: &str) {
+        for file in NodeSpec::new(&self.name).cloud_init_as(instance, user_data).files {
+            self.write(&file.path, &file.contents, file.mode);
+        }
+        self.sh(&format!("rm -f {CLOUD_INIT_SWITCH}"));
+        self.reboot();
+    }
+
     /// Whether it runs under KVM. That is tried, as a nested `/dev/kvm` may open and yet not run a kernel.
     pub fn is_accelerated(&self) -> bool {
         static WORKS: OnceLock<bool> = OnceLock::new();

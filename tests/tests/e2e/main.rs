@@ -18,3 +18,4 @@ mod takeover;
 mod testbed;
 mod token;
 mod units;
+mod userdata;
