@@ -22,9 +22,12 @@ packages: prerequisites
 test-release: packages
 	cargo build --workspace --locked
 	TESTBED_PACKAGES='$(TARGET_DIR)/packages' TESTBED_PROGRAMS="$$(packaging/build.sh)" \
-		cargo test --workspace --locked --no-fail-fast $(AS_ROOT) --test e2e --test release -- $(or $(ONLY),package)
+		cargo test --workspace --locked --no-fail-fast $(AS_ROOT) --test e2e --test release -- package
+	tests/scripts/from-a-clone.sh '$(TARGET_DIR)/packages' '$(TARGET_DIR)/installed'
+	TESTBED_PROGRAMS='$(TARGET_DIR)/installed/bin' cargo test --workspace --locked $(AS_ROOT) --test e2e -- duties::join
 
-# The product is built as it ships, and the testbed as for `make test`. `make demo KEEP=1` leaves the cluster and the VM up until Ctrl-C.
+# The product is built as it ships, and the testbed as for `make test`.
+# `make demo KEEP=1` leaves the cluster and the VM up until Ctrl-C.
 demo: prerequisites
 	packaging/build.sh
 	cargo build --workspace --locked --bin testbed-demo --bin testbed-guest

@@ -58,7 +58,7 @@ after_removal() {
 
 purge() {
     for unit in $units; do
-        rm -rf "$root/etc/systemd/system/$unit" "$root/etc/systemd/system/$unit.d"
+        rm -rf "$root/etc/systemd/system/$unit" "$root/etc/systemd/system/$unit.d" "$root/run/systemd/system/$unit.d"
     done
     rm -f "$root/opt/bin/gardener-node-agent" "$root/opt/bin/gardener-node-init" "$root"/opt/bin/.gardener-node-agent.*
     rm -rf --one-file-system "$state" "$root/run/gardener-node-agent" "$root/etc/gardener-node-agent" || true

@@ -51,7 +51,7 @@ fn the_tarballs_sums_and_bills_agree() {
             let version = component(linked).unwrap()["version"].as_str().unwrap();
             assert!(licences.contains(&format!("\n{linked} {version}: ")), "{linked} has no licence");
         }
-        assert_eq!(["kube", "serde_derive", "clap_mangen"].map(component), [None; 3]);
+        assert_eq!(["proptest", "serde_derive", "clap_mangen"].map(component), [None; 3]);
         let ids: BTreeSet<_> = components.iter().map(|it| it["bom-ref"].as_str()).collect();
         let used = bill["dependencies"].as_array().unwrap().iter().flat_map(|it| it["dependsOn"].as_array().unwrap());
         assert_eq!(used.map(Value::as_str).collect::<BTreeSet<_>>(), ids);
