@@ -12,3 +12,12 @@ rollback:
   keep: []
 registries:
   loginFiles: []
+signatures: []
+# signatures:
+#   - repository: registry.example/nodes
+#     publicKeyFile: /etc/gardener-node-agent/cosign.pub
+#   - repository: registry.example/nodes
+#     publicKey: |
+#       -----BEGIN PUBLIC KEY-----
+#       ...
+#       -----END PUBLIC KEY-----

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
 use host::{NodePath, Root, duration, layout};
+use image::{Prefix, PublicKey};
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
 
@@ -23,8 +24,28 @@ pub struct Policy {
     pub rollback: Rollback,
     /// More files with registry logins.
     pub login_files: Vec<NodePath>,
+    /// Which images need whose signature.
+    pub signatures: Vec<SignatureRule>,
     /// What was ignored.
     pub warnings: Vec<Problem>,
+}
+
+/// See [`Policy::signatures`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct SignatureRule {
+    /// The images.
+    pub repository: Prefix,
+    /// The keys that may sign them.
+    pub keys: Keys,
+}
+
+/// Where public keys are.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Keys {
+    /// In the policy itself.
+    Inline(Vec<PublicKey>),
+    /// In a file, which is read for each pull.
+    File(NodePath),
 }
 
 /// See [`Policy::drift`].
@@ -83,7 +104,13 @@ impl Policy {
     pub fn decode(bytes: &[u8]) -> Result<Self, Problems> {
         let document = yaml::parse(bytes)?;
         let findings = Findings::default();
-        let policy = Self::read(&findings.read(&document).section(&["version", "drift", "rollback", "registries"]));
+        let policy = Self::read(&findings.read(&document).section(&[
+            "version",
+            "drift",
+            "rollback",
+            "registries",
+            "signatures",
+        ]));
         Ok(Self { warnings: findings.finish()?, ..policy })
     }
 
@@ -125,9 +152,27 @@ impl Policy {
                 keep: paths(rollback.get("keep")),
             },
             login_files: paths(top.get("registries").section(&["loginFiles"]).get("loginFiles")).0,
+            signatures: top
+                .get("signatures")
+                .mappings(&["repository", "publicKey", "publicKeyFile"])
+                .filter_map(signature_rule)
+                .collect(),
             warnings: Vec::new(),
         }
     }
+}
+
+fn signature_rule(rule: Field) -> Option<SignatureRule> {
+    let repository = rule.get("repository").parse_required("a prefix such as registry.example/team");
+    let (inline, file) = (rule.get("publicKey"), rule.get("publicKeyFile"));
+    let keys = match (inline.filled(), file.filled()) {
+        (Some(pem), None) => {
+            PublicKey::from_pem(pem.as_bytes()).map_or_else(|error| inline.refuse(error), |it| Some(Keys::Inline(it)))
+        }
+        (None, Some(path)) => file.parse(path).map(Keys::File),
+        _ => rule.refuse("set exactly one of publicKey and publicKeyFile"),
+    };
+    Some(SignatureRule { repository: repository?, keys: keys? })
 }
 
 fn period(field: &Field, default_seconds: u64) -> Duration {
@@ -170,6 +215,13 @@ mod tests {
     fn names_each_bad_field() {
         for (text, field) in [
             ("version: 2", "version"),
+            ("signatures: {repository: a.b}", "signatures"),
+            ("signatures: [{repository: a.b}]", "signatures[0]"),
+            ("signatures: [{repository: a.b, publicKey: k, publicKeyFile: /k}]", "signatures[0]"),
+            ("signatures: [{publicKeyFile: /k}]", "signatures[0].repository"),
+            ("signatures: [{repository: 'a.b/c:1', publicKeyFile: /k}]", "signatures[0].repository"),
+            ("signatures: [{repository: a.b, publicKey: k}]", "signatures[0].publicKey"),
+            ("signatures: [{repository: a.b, publicKeyFile: k}]", "signatures[0].publicKeyFile"),
             ("drift: {action: fix}", "drift.action"),
             ("drift: {ignore: ['/etc/*']}", "drift.ignore[0]"),
             ("rollback: {deadline: 10s}", "rollback.deadline"),

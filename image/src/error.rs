@@ -19,6 +19,8 @@ pub enum Fault {
     LoginRejected,
     /// What came does not match its digest, or cannot be read.
     Corrupt,
+    /// The image needs a signature, and has none that verifies.
+    Unsigned,
     /// The image has no such regular file.
     FileMissing,
     /// The file is past the size limit.
@@ -47,6 +49,7 @@ impl Fault {
             Self::LoginMissing => "login missing",
             Self::LoginRejected => "login rejected",
             Self::Corrupt => "corrupt data",
+            Self::Unsigned => "signature not verified",
             Self::FileMissing => "file missing in the image",
             Self::TooLarge => "too large",
             Self::Disk => "cannot write",

@@ -1,7 +1,7 @@
 //! A registry client that takes single files out of OCI images, with no containerd and no mount.
 //!
 //! A pull goes from `hosts` (whom to ask) through `registry` (asking, with `auth`) and `manifest` (which layers) to
-//! `extract` (which layer next) and `layer` (one pass over one archive).
+//! `extract` (which layer next) and `layer` (one pass over one archive). `signature` may stop it before any layer.
 
 mod auth;
 mod error;
@@ -16,6 +16,7 @@ mod output;
 pub mod proxy;
 mod reference;
 mod registry;
+mod signature;
 mod tls;
 mod web;
 
@@ -25,6 +26,7 @@ use host::{Digest, NodePath, Root};
 
 pub use error::{Fault, PullError};
 pub use reference::{BadReference, Reference};
+pub use signature::{Prefix, PublicKey, Signer};
 pub use web::{download, probe};
 
 use crate::{files::Files, output::Outputs, registry::Registry};
@@ -36,6 +38,8 @@ pub struct Settings {
     pub overlay: BTreeMap<NodePath, Option<Arc<[u8]>>>,
     /// Login files besides [`host::layout::REGISTRY_LOGINS`]. Absent ones are fine.
     pub logins: Vec<NodePath>,
+    /// An image under one of their prefixes needs a signature by a key of the longest such prefix.
+    pub signers: Vec<Signer>,
 }
 
 /// One file to take out of an image.
@@ -51,6 +55,7 @@ pub struct Wanted {
 pub struct Puller {
     files: Files,
     logins: Vec<NodePath>,
+    signers: Vec<Signer>,
     store: tls::Store,
 }
 
@@ -58,14 +63,13 @@ impl Puller {
     /// A puller that follows the mirrors, CAs and logins of `root`.
     pub fn new(root: &Root, settings: Settings) -> Self {
         let files = Files::new(root, settings.overlay);
-        Self { store: tls::store(&files), files, logins: settings.logins }
+        Self { store: tls::store(&files), files, logins: settings.logins, signers: settings.signers }
     }
 
     /// Succeeds if the image is there for this platform, and we may read it. No layer is fetched.
     pub async fn find(&self, image: &Reference) -> Result<(), PullError> {
         let mut registry = Registry::new(self, image)?;
-        let resolved = manifest::resolve(&mut registry, image).await?;
-        manifest::layers(&mut registry, resolved).await.map(drop)
+        self.layers(&mut registry, image).await.map(drop)
     }
 
     /// Writes the wanted files and returns their digests in the same order. If it fails or is dropped, none is left.
@@ -74,15 +78,24 @@ impl Puller {
             let mut outputs = Outputs::default();
             let lookups = extract::Lookups::new(wanted, &mut outputs)?;
             let mut registry = Registry::new(self, image)?;
-            let resolved = manifest::resolve(&mut registry, image).await?;
-            tracing::debug!(%image, digest = %resolved.digest, "Resolved an image");
-            // All that is fetched from here on is pinned by `resolved.digest`.
-            let layers = manifest::layers(&mut registry, resolved).await?;
+            let layers = self.layers(&mut registry, image).await?;
             let digests = lookups.run(&mut registry, &layers).await?;
             outputs.keep();
             Ok(digests)
         };
         pulled.await.map_err(|error: PullError| error.about(format_args!("cannot pull {image}")))
+    }
+
+    async fn layers(&self, registry: &mut Registry<'_>, image: &Reference) -> Result<Vec<manifest::Layer>, PullError> {
+        let resolved = manifest::resolve(registry, image).await?;
+        tracing::debug!(%image, digest = %resolved.digest, "Resolved an image");
+        let keys = signature::keys_for(&self.signers, image);
+        if !keys.is_empty() {
+            signature::verify(registry, resolved.digest, &keys).await?;
+            tracing::info!(%image, digest = %resolved.digest, "Verified the signature");
+        }
+        // All that is fetched from here on is pinned by `resolved.digest`.
+        manifest::layers(registry, resolved).await
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     registry::{Registry, Request},
 };
 
-const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+pub const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 /// How deep indexes may nest.
 const MAX_DEPTH: usize = 4;

@@ -66,11 +66,11 @@ impl fmt::Display for Reference {
     }
 }
 
-fn names_a_host(first: &str) -> bool {
+pub(crate) fn names_a_host(first: &str) -> bool {
     first == "localhost" || first.contains(['.', ':']) || first.contains(char::is_uppercase)
 }
 
-fn is_registry(text: &str) -> bool {
+pub(crate) fn is_registry(text: &str) -> bool {
     let host = match text.rsplit_once(':') {
         Some((host, port)) if !port.starts_with('+') && port.parse::<u16>().is_ok() => host,
         _ => text,
@@ -86,7 +86,7 @@ fn is_registry(text: &str) -> bool {
     }
 }
 
-fn is_component(text: &str) -> bool {
+pub(crate) fn is_component(text: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_separator = |run: &str| matches!(run, "." | "_" | "__") || run.chars().all(|c| c == '-');
     text.starts_with(plain) && text.ends_with(plain) && text.split(plain).all(is_separator)

@@ -83,6 +83,17 @@ impl<'a> Registry<'a> {
         let nobody = || Fault::Settings.because("hosts.toml: give a host the capabilities pull and resolve");
         Err(errors.into_iter().reduce(PullError::besides).unwrap_or_else(nobody))
     }
+
+    /// The hosts that serve content, best first. The numbers hold for [`Self::fetch_from`] until the next `fetch`.
+    pub fn hosts(&mut self) -> Vec<usize> {
+        self.sessions.sort_by_key(|session| session.was_unreachable);
+        (0..self.sessions.len()).filter(|host| self.sessions[*host].host.pulls).collect()
+    }
+
+    /// The outcome from one host.
+    pub async fn fetch_from<R: Request>(&mut self, host: usize, request: &R) -> Result<R::Output> {
+        request.receive(self.sessions[host].open(self.puller, self.image, request).await?).await
+    }
 }
 
 impl Session {

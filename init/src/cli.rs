@@ -15,6 +15,9 @@ pub struct Arguments {
     /// Take the agent out of this OCI image
     #[arg(long, value_name = "REF", group = "source")]
     image: Option<Reference>,
+    /// Install it only if this cosign public key has signed the image; if repeated, any one of them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["url", "file"])]
+    public_key: Vec<PathBuf>,
     /// Download the agent from this URL
     #[arg(long, group = "source", requires = "sha256")]
     url: Option<String>,
@@ -32,7 +35,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn into_job(self) -> Result<Job, clap::Error> {
         let source = match (self.image, self.file, self.url.zip(self.sha256)) {
-            (Some(image), ..) => Source::Image(image),
+            (Some(image), ..) => Source::Image(image, self.public_key),
             (_, Some(file), _) => Source::File(file),
             (.., Some((url, sha256))) if url.starts_with("https://") || url.starts_with("http://") => {
                 Source::Url(url, sha256)
@@ -55,10 +58,15 @@ mod tests {
     #[test]
     fn takes_exactly_one_source() {
         let job = parse("--image r.example/agent:v1").unwrap();
-        assert!(matches!(job.source, Source::Image(_)) && job.config_dir.as_os_str() == layout::BASE_DIR);
+        assert!(matches!(job.source, Source::Image(..)) && job.config_dir.as_os_str() == layout::BASE_DIR);
         assert!(matches!(parse("--url https://a/b --sha256 HEX").unwrap().source, Source::Url(..)));
         assert_eq!(parse("--file a --config-dir=/b").unwrap().config_dir.as_os_str(), "/b");
+        let signed = parse("--image a --public-key b --public-key c").unwrap();
+        assert!(matches!(signed.source, Source::Image(_, keys) if keys.len() == 2));
         for (line, complaint) in [
+            ("--public-key a", "--image"),
+            ("--file a --public-key b", "cannot be used with"),
+            ("--url https://a/b --sha256 HEX --public-key b", "cannot be used with"),
             ("", "--image"),
             ("--image a --file b", "cannot be used with"),
             ("--file a --sha256 HEX", "cannot be used with"),

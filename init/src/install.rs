@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use host::{Digest, Root, durable, layout, logging, process, progress::Progress, retry::Retry};
-use image::{Puller, Reference, Settings, Wanted};
+use image::{Prefix, PublicKey, Puller, Reference, Settings, Signer, Wanted};
 use tokio::{process::Command, time::Instant};
 
 const PATH_IN_IMAGE: &str = "/gardener-node-agent";
@@ -24,7 +24,8 @@ const BOOTSTRAP_DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 /// Where the agent comes from.
 pub enum Source {
-    Image(Reference),
+    /// With the files of the keys of which one must have signed it, if any.
+    Image(Reference, Vec<PathBuf>),
     Url(String, Digest),
     File(PathBuf),
 }
@@ -82,9 +83,10 @@ impl Job {
 impl Source {
     async fn fetch(&self, root: &Root, destination: &Path) -> Result<()> {
         match self {
-            Self::Image(image) => {
+            Self::Image(image, key_files) => {
+                let settings = Settings { signers: signers(root, image, key_files)?, ..Settings::default() };
                 let wanted = Wanted { path_in_image: PATH_IN_IMAGE.to_owned(), destination: destination.to_owned() };
-                Puller::new(root, Settings::default()).pull(image, &[wanted]).await?;
+                Puller::new(root, settings).pull(image, &[wanted]).await?;
             }
             Self::Url(url, sha256) => image::download(root, url, *sha256, destination).await?,
             Self::File(path) => {
@@ -95,6 +97,16 @@ impl Source {
         }
         Ok(())
     }
+}
+
+fn signers(root: &Root, image: &Reference, key_files: &[PathBuf]) -> Result<Vec<Signer>> {
+    let mut signers = Vec::new();
+    for file in key_files {
+        let keys = root.read(file).and_then(|pem| PublicKey::from_pem(&pem.context("there is no such file")?));
+        let keys = keys.with_context(|| format!("cannot use {} (--public-key)", file.display()))?;
+        signers.extend(keys.into_iter().map(|key| Signer { prefix: Prefix::of(image), key }));
+    }
+    Ok(signers)
 }
 
 async fn version(program: &Path) -> Result<String> {
@@ -190,10 +202,13 @@ mod tests {
         let (_dir, root) = machine();
         root.write(layout::AGENT_BINARY, "old", MODE).unwrap();
         root.write("/broken", "#!/bin/sh\nexit 1", 0o600).unwrap();
+        let image = |keys| Source::Image("127.0.0.1:1/agent:v1".parse().unwrap(), keys);
         for (source, reason) in [
             (Source::File("/broken".into()), "does not run"),
             (Source::File("/absent".into()), "cannot copy the agent from /absent"),
-            (Source::Image("127.0.0.1:1/agent:v1".parse().unwrap()), "cannot pull 127.0.0.1:1/agent:v1: unreachable"),
+            (image(vec![]), "cannot pull 127.0.0.1:1/agent:v1: unreachable"),
+            (image(vec!["/absent".into()]), "cannot use /absent (--public-key)"),
+            (image(vec!["/broken".into()]), "cannot use /broken (--public-key)"),
         ] {
             let error = job(source).run(&root, Duration::ZERO).await.unwrap_err();
             assert!(error.to_string().contains(reason), "{error:#}");

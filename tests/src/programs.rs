@@ -9,7 +9,7 @@ use std::{
     sync::LazyLock,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use host::Digest;
 
 use crate::{Must, cache, process};
@@ -17,6 +17,7 @@ use crate::{Must, cache, process};
 /// The version of the Kubernetes programs.
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 const KUBERNETES_PROGRAMS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl", "kubelet"];
+const TOOL_VERSIONS: [&str; 1] = ["cosign=3.0.4"];
 
 /// A program of this workspace: from `$TESTBED_PROGRAMS` if it is there, else from cargo's output directory.
 #[track_caller]
@@ -40,6 +41,34 @@ pub fn system(name: &str, package: &str) -> PathBuf {
     }
 }
 
+/// A tool from `PATH`, else from its package on conda-forge. Ask for it before a testbed takes the network away.
+#[track_caller]
+pub fn tool(name: &str) -> PathBuf {
+    on_path(name).unwrap_or_else(|| {
+        let package = TOOL_VERSIONS.into_iter().find(|it| it.split('=').next() == Some(name)).unwrap_or(name);
+        let installed = cache::entry("tools", package, |directory| {
+            let conda = conda().with_context(|| format!("{name} is missing: put it, or micromamba, on PATH"))?;
+            cache::announce(&format!("installing {name} from conda-forge"));
+            from_conda_forge(&conda, directory, &[package.to_owned()])
+        });
+        installed.join("conda/bin").join(name)
+    })
+}
+
+fn conda() -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"].into_iter().find_map(on_path)
+}
+
+/// Installs `packages` into `conda` beneath `directory`.
+fn from_conda_forge(conda: &Path, directory: &Path, packages: &[String]) -> Result<()> {
+    process::check(
+        Command::new(conda)
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
+            .arg(directory.join("conda"))
+            .args(packages),
+    )
+}
+
 fn on_path(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
@@ -61,7 +90,7 @@ pub fn kubernetes(name: &str) -> PathBuf {
 }
 
 fn install(directory: &Path) -> Result<()> {
-    let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) else {
+    let Some(conda) = conda() else {
         cache::announce("downloading the Kubernetes release");
         let release = format!("https://dl.k8s.io/release/v{KUBERNETES_VERSION}/bin/linux/amd64");
         return KUBERNETES_PROGRAMS
@@ -69,13 +98,8 @@ fn install(directory: &Path) -> Result<()> {
             .try_for_each(|name| download(&format!("{release}/{name}"), &directory.join(name)));
     };
     cache::announce("installing Kubernetes from conda-forge");
-    let prefix = directory.join("conda");
-    process::check(
-        Command::new(conda)
-            .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
-            .args(["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"))),
-    )?;
+    let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
+    from_conda_forge(&conda, directory, &packages)?;
     for name in KUBERNETES_PROGRAMS {
         std::os::unix::fs::symlink(Path::new("conda/bin").join(name), directory.join(name))?;
     }

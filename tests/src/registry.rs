@@ -117,6 +117,20 @@ impl Registry {
         Ok(())
     }
 
+    /// Lets the tag `to` of `repository` name what its tag `from` names.
+    #[track_caller]
+    pub fn copy_tag(&self, repository: &str, from: &str, to: &str) {
+        let url = |tag: &str| format!("https://{}/v2/{repository}/manifests/{tag}", self.address);
+        let copy = || {
+            let accepted = format!("{MANIFEST_TYPE}, application/vnd.oci.image.index.v1+json");
+            let found = self.send(self.client.get(url(from)).header("accept", accepted))?;
+            let kind = found.headers().get("content-type").context("it has no type")?.clone();
+            let manifest = self.site.runtime.block_on(found.bytes())?;
+            self.send(self.client.put(url(to)).header("content-type", kind).body(manifest))
+        };
+        copy().must(format_args!("copy {repository}:{from}"));
+    }
+
     fn send(&self, request: RequestBuilder) -> Result<Response> {
         let request = request.basic_auth(REGISTRY_USER, Some(REGISTRY_PASSWORD));
         Ok(self.site.runtime.block_on(async { request.send().await })?.error_for_status()?)

@@ -64,6 +64,8 @@ pub struct Machine {
 pub struct Memory {
     slow_jobs: BTreeMap<UnitName, Job>,
     pulled: Pulled,
+    /// Whose signatures were asked for when those were pulled.
+    signers: Vec<image::Signer>,
 }
 
 /// The right to change a machine, and its ledger. One exists at a time, across processes.

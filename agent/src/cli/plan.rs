@@ -47,6 +47,9 @@ pub async fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode>
     let ledger = input::ledger(&machine.root)?.unwrap_or_default();
     let resolved = Resolved::preview(&request, &machine, &ledger).await?;
     let owed = plan::make(&machine, &resolved.desired, &ledger, &Repairs::default())?;
+    for image in resolved.images_to_verify(&machine.root, &ledger.state)? {
+        output::note(format_args!("{image} needs a signature, which an apply will check"));
+    }
     let detail = if arguments.show_secrets { Detail::Everything } else { Detail::Masked };
     let changes = Changes::new(&machine, &resolved, &ledger, &owed, detail);
     output::report(arguments.output, &changes)?;

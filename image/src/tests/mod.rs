@@ -3,6 +3,7 @@
 mod access;
 mod contents;
 mod fake;
+mod signatures;
 mod web;
 
 use std::fs;

@@ -13,6 +13,7 @@ mod plain_cluster;
 mod registry;
 mod rollback;
 mod self_hosted;
+mod signatures;
 mod status;
 mod takeover;
 mod testbed;

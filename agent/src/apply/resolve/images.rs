@@ -79,19 +79,28 @@ impl Pass<'_> {
         needed: &BTreeSet<NodePath>,
     ) -> Result<()> {
         let mut missing = BTreeMap::new();
-        for (path, spec) in resolved.desired.files.iter_mut().filter(|(path, _)| needed.contains(*path)) {
-            let Origin::Image(source) = &spec.origin else { continue };
-            let candidates = [Some(spec.digest), self.memory.pulled.get(source).copied()];
-            match candidates.into_iter().flatten().find(|digest| self.store.holds(*digest)) {
-                Some(digest) => spec.digest = digest,
-                None => missing.extend([(path.clone(), source.clone())]),
+        for (path, spec) in resolved.desired.files.iter().filter(|(path, _)| needed.contains(*path)) {
+            if let Origin::Image(source) = &spec.origin
+                && !self.store.holds(spec.digest)
+            {
+                missing.insert(path.clone(), source.clone());
             }
         }
         if missing.is_empty() {
             return Ok(());
         }
-        let puller = Puller::new(self.root(), resolved.pull_settings(self.root(), &self.ledger.state));
-        self.pull(&puller, missing.values().collect()).await?;
+        let mut settings = resolved.pull_settings(self.root(), &self.ledger.state);
+        for image in missing.values().map(|source| &source.image).collect::<BTreeSet<_>>() {
+            settings.signers.extend(resolved.signers(self.root(), &self.ledger.state, image)?);
+        }
+        if self.memory.signers != settings.signers {
+            (self.memory.pulled, self.memory.signers) = (Pulled::new(), settings.signers.clone());
+        }
+        let is_at_hand = |source: &ImageFile| self.memory.pulled.get(source).is_some_and(|it| self.store.holds(*it));
+        let sources: BTreeSet<_> = missing.values().filter(|source| !is_at_hand(source)).collect();
+        if !sources.is_empty() {
+            self.pull(&Puller::new(self.root(), settings), sources).await?;
+        }
         for (path, source) in &missing {
             if let Some((spec, digest)) = resolved.desired.files.get_mut(path).zip(self.memory.pulled.get(source)) {
                 spec.digest = *digest;

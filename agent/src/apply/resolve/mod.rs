@@ -4,6 +4,7 @@ mod containerd;
 mod document;
 mod images;
 mod own_files;
+mod signers;
 
 use std::{
     collections::BTreeMap,
