@@ -24,6 +24,8 @@ pub const LAST_APPLIED: &str = "/var/lib/gardener-node-agent/last-applied-osc.ya
 pub const GO_PLAN: &str = "/var/lib/gardener-node-agent/last-computed-osc-changes.yaml";
 /// Our own settings.
 pub const POLICY: &str = "/etc/gardener-node-agent/policy.yaml";
+/// The public key with which init checks the agent's image.
+pub const AGENT_IMAGE_KEY: &str = "/var/lib/gardener-node-agent/agent-image.pub";
 /// Registry logins, in the form of Docker's `config.json`.
 pub const REGISTRY_LOGINS: &str = "/etc/gardener-node-agent/registry-logins.json";
 /// What running programs say of themselves; empty after a reboot.

@@ -33,6 +33,9 @@ pub struct Args {
     /// The image that holds the agent [default: the gardener-node-agent beside this program]
     #[arg(long, value_name = "REFERENCE", value_parser = parse_image)]
     pub(super) agent_image: Option<String>,
+    /// The cosign public key that must have signed that image
+    #[arg(long, value_name = "FILE", value_parser = read_public_key, requires = "agent_image")]
+    pub(super) agent_public_key: Option<String>,
     /// How long to wait for a Ready Node; the machine keeps trying afterwards
     #[arg(long, default_value = "15m", value_name = "DURATION", value_parser = parse_timeout)]
     pub(super) timeout: Duration,
@@ -56,6 +59,12 @@ fn parse_secret_name(text: &str) -> Result<String> {
 fn parse_image(text: &str) -> Result<String> {
     text.parse::<image::Reference>()?;
     Ok(text.to_owned())
+}
+
+fn read_public_key(file: &str) -> Result<String> {
+    let pem = std::fs::read_to_string(file)?;
+    image::PublicKey::from_pem(pem.as_bytes())?;
+    Ok(pem)
 }
 
 fn parse_timeout(text: &str) -> Result<Duration> {

@@ -74,9 +74,13 @@ async fn join(args: &Args, root: &Root, systemd: &Systemd, narrator: &Narrator) 
                 shoot::placement(&api, args, &machine).await?
             }
         };
-        let source = install::agent_source(placement.agent_image.as_deref(), &own_program)?;
+        let mut source = install::agent_source(placement.agent_image.as_deref(), &own_program)?.to_vec();
         narrator.reached(&format!("reached the cluster, Kubernetes {version}"));
         install::write_files(root, args, &placement, &machine.host_name, &version)?;
+        if let Some(key) = &args.agent_public_key {
+            root.write(layout::AGENT_IMAGE_KEY, key, 0o600)?;
+            source.extend(["--public-key".into(), layout::AGENT_IMAGE_KEY.into()]);
+        }
         install::write_init(root, &own_program, &source)?;
         install::start(root, systemd).await?;
         narrator.reached("started gardener-node-init.service");

@@ -41,7 +41,8 @@ mod tests {
 
     #[test]
     fn reads_keys_as_people_save_them() {
-        let [one, two] = [(); 2].map(|()| KeyPair::generate().unwrap().public_key_pem());
+        let [one, two] =
+            [(); 2].map(|()| KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().public_key_pem());
         let read = |text: &str| PublicKey::from_pem(text.as_bytes()).unwrap();
         assert_eq!(read(&format!("\u{feff}{}", one.replace('\n', "\r\n  "))), read(&one));
         assert_eq!(read(&format!("# old\n{one}# new\n{two}")), [read(&one), read(&two)].concat());
@@ -51,7 +52,7 @@ mod tests {
     #[test]
     fn says_what_is_wrong_with_a_key() {
         let of = |algorithm| KeyPair::generate_for(algorithm).unwrap().public_key_pem();
-        let good = KeyPair::generate().unwrap();
+        let good = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         for (text, words) in [
             (String::new(), "no public key"),
             (good.serialize_pem(), "no public key"),

@@ -14,7 +14,7 @@ const BASIC: &str = "Basic bWU6c2VjcmV0";
 
 fn overlay(files: &[(&str, Option<&str>)]) -> Settings {
     let files = files.iter().map(|(path, text)| (path.parse().unwrap(), text.map(|text| text.as_bytes().into())));
-    Settings { overlay: files.collect(), logins: Vec::new() }
+    Settings { overlay: files.collect(), ..Settings::default() }
 }
 
 fn header<'a>(request: &'a Request, name: &str) -> &'a str {

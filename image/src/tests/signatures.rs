@@ -12,6 +12,10 @@ use crate::{PublicKey, Signer};
 
 const SIGNATURE: &str = "https://sigstore.dev/cosign/sign/v1";
 
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 fn digest_of(repository: &Repository) -> Digest {
     Digest::of(&repository.0["manifests/v1"])
 }
@@ -65,7 +69,7 @@ async fn pull(node: &Node, server: &Server, key: &KeyPair) -> Result<String, Pul
 
 #[tokio::test]
 async fn only_a_trusted_signature_of_this_image_lets_a_layer_be_fetched() {
-    let (ours, theirs) = (&KeyPair::generate().unwrap(), &KeyPair::generate().unwrap());
+    let (ours, theirs) = (&new_key(), &new_key());
     let (hello, other) = (Repository::hello, Digest::of("other"));
     let this = digest_of(&hello());
     let layer = hello().0.into_keys().find(|path| path.starts_with("blobs/")).unwrap();
@@ -96,7 +100,7 @@ async fn only_a_trusted_signature_of_this_image_lets_a_layer_be_fetched() {
 
 #[tokio::test]
 async fn the_signature_of_an_index_covers_its_manifests() {
-    let (key, mut repository) = (KeyPair::generate().unwrap(), Repository::hello());
+    let (key, mut repository) = (new_key(), Repository::hello());
     let manifest = repository.0["manifests/v1"].clone();
     let index = json!({"manifests": [repository.add("manifests", &manifest)]});
     put(&mut repository, "manifests/v1".into(), index);
@@ -107,7 +111,7 @@ async fn the_signature_of_an_index_covers_its_manifests() {
 
 #[tokio::test]
 async fn a_mirror_neither_evades_nor_hides_a_signature() {
-    let (old, new) = (&KeyPair::generate().unwrap(), &KeyPair::generate().unwrap());
+    let (old, new) = (&new_key(), &new_key());
     let digest = digest_of(&Repository::hello());
     let bare = Repository::hello().serve(None).await;
     let stale = with_simple(Repository::hello(), &[old], digest).serve(None).await;
@@ -118,5 +122,5 @@ async fn a_mirror_neither_evades_nor_hides_a_signature() {
 
     assert_eq!(pull(&node, &origin, new).await.unwrap(), "hello");
     assert_eq!(origin.saw("manifests/v1"), 0);
-    assert_fails(pull(&node, &origin, &KeyPair::generate().unwrap()).await, Fault::Unsigned, "no trusted key");
+    assert_fails(pull(&node, &origin, &new_key()).await, Fault::Unsigned, "no trusted key");
 }
