@@ -9,7 +9,6 @@ use crate::{join::INIT_BINARY, output::shell_word, seed::File};
 const PACKAGED_INIT: &str = "/usr/bin/gardener-node-init";
 /// Our programs trust this directory, and it is writable where `/usr` is not.
 const EXTRA_CA: &str = "/var/lib/ca-certificates-local/gardener-node-user-data.crt";
-const PUBLIC_KEY: &str = "/var/lib/gardener-node-agent/agent-image.pub";
 const DOWNLOADER: &str = "/var/lib/gardener-node-agent/download-init.sh";
 
 pub struct Download {
@@ -39,8 +38,8 @@ impl Programs {
             Agent::Packaged => return files,
             Agent::Image { reference, public_key: None } => vec!["--image".into(), reference.clone()],
             Agent::Image { reference, public_key: Some(key) } => {
-                files.push(File::new(PUBLIC_KEY, key.as_str(), 0o644));
-                vec!["--image".into(), reference.clone(), "--public-key".into(), PUBLIC_KEY.into()]
+                files.push(File::new(layout::AGENT_IMAGE_KEY, key.as_str(), 0o644));
+                vec!["--image".into(), reference.clone(), "--public-key".into(), layout::AGENT_IMAGE_KEY.into()]
             }
             Agent::Download(Download { url, sha256 }) => {
                 vec!["--url".into(), url.clone(), "--sha256".into(), sha256.to_string()]
