@@ -2,13 +2,15 @@
 
 use std::{fs, path::Path};
 
-use host::{Digest, layout};
+use host::layout;
 use serde_json::json;
 use testbed::{AGENT_IMAGE, DEADLINE, Image, Machine, NodeKind, Osc, Output, Testbed, programs, run, wait_for};
 
 use crate::common::{APPLIED, wait_for_log};
 
 const KEY_FILE: &str = "/etc/keys/release.pub";
+const INIT_KEY: &str = "/etc/init.pub";
+const IDLE_AGENT: &str = "#!/bin/sh\n";
 const TOOL: &str = "/opt/bin/tool";
 const CANARY: &str = "/etc/canary";
 const OUTSIDE: &str = "registry.test/signed-not/tool:1";
@@ -59,7 +61,9 @@ impl Cosign<'_> {
 /// Pushes the images, each of which has its own name in `/tool`.
 fn publish(cosign: &Cosign) {
     let registry = cosign.testbed.registry();
-    let push = |image: &str| registry.push(image, Image::default().file("/tool", image));
+    let push = |image: &str| {
+        registry.push(image, Image::default().file("/tool", image).file("/gardener-node-agent", IDLE_AGENT))
+    };
     push(OUTSIDE);
     let [_, _, _, copied_tag, copied_bundle] = REFUSED.map(|(image, _)| push(image));
     for (image, foreign, copy, layout, suffix) in [
@@ -91,33 +95,38 @@ fn only_images_that_a_trusted_key_signed_are_installed() {
     let checksum = testbed.put_osc(&osc);
     let node = testbed.container_node("worker-1");
 
-    init_waits_for_a_signature(&cosign, &node, &release);
+    node.write(INIT_KEY, release.as_bytes(), 0o644);
+    init_takes_only_signed_images(&node);
+    a_join_waits_for_a_signature(&cosign, &node);
     testbed.wait_for_checksum(node.name(), &checksum, DEADLINE);
     the_agent_follows_the_policy_of_the_config(&testbed, &node, &mut osc, &release, &other);
     a_directory_follows_its_own_policy(&testbed, &node, &release);
 }
 
-fn init_waits_for_a_signature(cosign: &Cosign, node: &dyn Machine, key: &str) {
-    cosign.testbed.write_user_data(node);
-    node.copy_in(&programs::ours("gardener-node-init"), "/opt/bin/gardener-node-init");
-    node.write("/etc/init.pub", key.as_bytes(), 0o644);
-    let refuses = |unit: &str, image: &str, words: &str| {
-        let init = format!("/opt/bin/gardener-node-init --image {image} --public-key /etc/init.pub");
-        node.sh(&format!("systemd-run --remain-after-exit --unit={unit} {init}"));
-        assert!(wait_for_log(node, unit, words).contains("signature not verified"));
-        assert!(!node.exists(layout::AGENT_BINARY));
-    };
+fn init_takes_only_signed_images(node: &dyn Machine) {
+    node.copy_in(&programs::ours("gardener-node-init"), "/root/init");
+    let init = |image: &str| format!("/root/init --image {image} --public-key {INIT_KEY}");
     for (index, (image, words)) in REFUSED.into_iter().enumerate() {
         let unit = format!("refused-{index}.service");
-        refuses(&unit, image, words);
+        node.sh(&format!("systemd-run --unit={unit} {}", init(image)));
+        assert!(wait_for_log(node, &unit, words).contains("signature not verified"));
         node.sh(&format!("systemctl stop {unit}"));
+        assert!(!node.exists(layout::AGENT_BINARY));
     }
-    refuses("fetch.service", AGENT_IMAGE, "has no signature");
+    for image in [BY_TAG, BY_BUNDLE] {
+        node.sh(&init(image));
+        assert_eq!(node.read(layout::AGENT_BINARY).unwrap(), IDLE_AGENT);
+        node.sh(&format!("rm {}", layout::AGENT_BINARY));
+    }
+}
 
+fn a_join_waits_for_a_signature(cosign: &Cosign, node: &dyn Machine) {
+    node.copy_in(&programs::ours("gardenadm"), "/usr/local/bin/gardenadm");
+    let join = cosign.testbed.gardenadm(&["token", "create", "--print-join-command"]).success();
+    node.sh(&format!("{join} --agent-public-key {INIT_KEY} --no-wait"));
+    assert!(wait_for_log(node, "gardener-node-init.service", "has no signature").contains(AGENT_IMAGE));
+    assert!(!node.exists(layout::AGENT_BINARY));
     cosign.sign(AGENT_IMAGE, "release", Layout::Bundle);
-    wait_for("init to succeed", DEADLINE, || node.unit_property("fetch.service", "SubState") == "exited");
-    let pushed = Digest::of_file(&programs::ours("gardener-node-agent")).unwrap();
-    assert_eq!(node.sh(&format!("sha256sum <{}", layout::AGENT_BINARY)), format!("{pushed}  -"));
 }
 
 fn the_agent_follows_the_policy_of_the_config(
