@@ -61,6 +61,15 @@ purge() {
         rm -rf "$root/etc/systemd/system/$unit" "$root/etc/systemd/system/$unit.d" "$root/run/systemd/system/$unit.d"
     done
     rm -f "$root/opt/bin/gardener-node-agent" "$root/opt/bin/gardener-node-init" "$root"/opt/bin/.gardener-node-agent.*
-    rm -rf --one-file-system "$state" "$root/run/gardener-node-agent" "$root/etc/gardener-node-agent" || true
+    # A kubelet that was set up by the agent cannot start without this CA bundle.
+    kept=
+    if grep -qs /var/lib/gardener-node-agent/cluster-ca.crt "$root"/var/lib/kubelet/kubeconfig-*; then
+        kept=cluster-ca.crt
+    fi
+    if [ -d "$state" ]; then
+        find "$state" -mindepth 1 -maxdepth 1 ! -name "$kept" -exec rm -rf --one-file-system {} + || true
+        rmdir "$state" 2>/dev/null || true
+    fi
+    rm -rf "$root/run/gardener-node-agent" "$root/etc/gardener-node-agent" || true
     after_removal
 }

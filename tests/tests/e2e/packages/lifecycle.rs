@@ -13,6 +13,7 @@ use crate::common::{AGENT, CONTAINERD, KUBELET};
 
 const NAME: &str = "gardener-node-agent";
 const INIT: &str = "gardener-node-init.service";
+const FIND_OURS: &str = "find /etc /opt /run /usr /var/lib -name '*gardener-node-*'";
 
 struct Manager {
     file: fn(&Packages, &str) -> PathBuf,
@@ -69,6 +70,9 @@ fn live_through(manager: &Manager) {
     assert!(listed.lines().all(|path| path.starts_with("/usr") || ["/.", ""].contains(&path)), "{listed}");
     assert_eq!(node.sh("systemd-analyze verify --man=no /usr/lib/systemd/system/gardener-node-* 2>&1"), "");
     assert_eq!(node.unit_property(INIT, "UnitFileState"), "enabled");
+    node.sh(&format!("{} {NAME}", manager.purge));
+    assert_eq!(node.sh(FIND_OURS), "");
+    install(&first, NAME);
     node.reboot();
     for unit in [INIT, AGENT] {
         assert_eq!(node.unit_property(unit, "ExecMainStartTimestampMonotonic"), "0", "{unit} has run");
@@ -110,8 +114,8 @@ fn live_through(manager: &Manager) {
 
     node.sh(&format!("{} {NAME} gardenadm", manager.purge));
     assert_eq!((node.main_pid(AGENT), workloads()), (0, untouched));
-    let left = node.sh("find /etc /opt /run /usr /var/lib -name '*gardener-node-*' -o -name 'gardenadm*'");
-    assert_eq!(left, "");
+    let left = node.sh(FIND_OURS);
+    assert_eq!((left.as_str(), node.sh(&format!("ls -A {left}")).as_str()), (layout::BASE_DIR, "cluster-ca.crt"));
     node.sh("systemctl restart kubelet");
     wait_for("the kubelet to serve", DEADLINE, || node.run(&["curl", "-f", "127.0.0.1:10248/healthz"]).succeeded());
 }

@@ -6,19 +6,22 @@ use std::{
 };
 
 use host::{Digest, layout};
+use serde_json::json;
 use testbed::{
     Machine, applied_checksum,
     demo::{CHANGED_UNIT, Demo, NEW_VALUE, NODE, POD, SETTING},
-    is_ready,
+    is_ready, packages,
     programs::{self, KUBERNETES_VERSION},
     run, wait_for,
 };
 
 use crate::common::{APPLIED, KUBELET, with_broken_kubelet};
 
+const SLOW: Duration = Duration::from_secs(300);
+
 #[test]
 fn a_bare_vm_joins_runs_a_pod_takes_a_change_and_rolls_a_bad_one_back() {
-    let demo = Demo::run();
+    let mut demo = Demo::run();
     let Demo { testbed, node, .. } = &demo;
 
     let registered = testbed.node(NODE).unwrap();
@@ -42,10 +45,32 @@ fn a_bare_vm_joins_runs_a_pod_takes_a_change_and_rolls_a_bad_one_back() {
     assert_eq!(shell.success(), format!("{NODE}\nactive"));
 
     a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(&demo);
+    the_controller_runs_as_a_pod_from_our_image(&mut demo);
+}
+
+fn the_controller_runs_as_a_pod_from_our_image(Demo { testbed, controller, .. }: &mut Demo) {
+    const IMAGE: &str = "registry.test/ours/gardenadm:v1";
+    let kubectl = |arguments: &[&str]| testbed.kubectl(&[&["-n", "kube-system"], arguments].concat()).success();
+    controller.kill();
+    testbed.copy_image(&packages::built().image("gardenadm"), IMAGE);
+    testbed.gardenadm(&["cluster", "setup", "--controller-image", IMAGE]).success();
+    kubectl(&["label", "node", NODE, "node-role.kubernetes.io/control-plane="]);
+    // The testbed has neither a scheduler nor Services.
+    let place = [("KUBERNETES_SERVICE_HOST", testbed.address().to_string()), ("KUBERNETES_SERVICE_PORT", "443".into())];
+    let container =
+        json!({"name": "controller", "env": place.map(|(name, value)| json!({"name": name, "value": value}))});
+    let pod = json!({"nodeName": NODE, "hostNetwork": true, "containers": [container]});
+    let patch = json!({"spec": {"replicas": 1, "template": {"spec": pod}}}).to_string();
+    kubectl(&["delete", "lease", "gardenadm-controller"]);
+    kubectl(&["patch", "deployment", "gardenadm-controller", "--patch", &patch]);
+    wait_for("the controller's Pod to be ready and to lead", SLOW, || {
+        let ready = kubectl(&["get", "deployment", "gardenadm-controller", "-o=jsonpath={.status.readyReplicas}"]);
+        let is_leading = ready == "1" && kubectl(&["get", "leases"]).contains("gardenadm-controller");
+        is_leading.then_some(()).ok_or_else(|| kubectl(&["describe", "pods"]))
+    });
 }
 
 fn a_broken_kubelet_flag_is_rolled_back_and_the_pod_survives(demo: &Demo) {
-    const SLOW: Duration = Duration::from_secs(300);
     let Demo { testbed, node, osc, .. } = demo;
     let sleepers = || node.sh("pgrep -f '^/bin/busybox sleep'");
     let (pod_before, start) = (sleepers(), Instant::now());
