@@ -12,6 +12,8 @@ use crate::{Machine, NodeKind, NodeSpec, Testbed, VmNode, is_ready, programs, wa
 const NODE: &str = "worker-1";
 /// Enough for any one step in an emulated VM on a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(600);
+/// Debian's full list of modules is slow under emulation. The image with the package keeps it.
+const FEW_MODULES: &str = "cloud_init_modules: [write-files, set_hostname]\ncloud_config_modules: [runcmd]\ncloud_final_modules: [scripts-user]\n";
 
 /// What a machine image has of ours.
 pub enum MachineImage<'a> {
@@ -71,7 +73,8 @@ fn boot(testbed: &Testbed, image: MachineImage) -> (VmNode, String) {
             let (url, sha256) = testbed.registry().serve(&programs::ours("gardener-node-init"));
             let flags = ["userdata", "--init-url", &url, "--init-sha256", &sha256.to_string()];
             let user_data = testbed.gardenadm(&flags).success();
-            (testbed.vm_node(NodeSpec::new(NODE).cloud_init(&user_data)), user_data)
+            let spec = NodeSpec::new(NODE).file("/etc/cloud/cloud.cfg.d/95-modules.cfg", FEW_MODULES, 0o644);
+            (testbed.vm_node(spec.cloud_init(&user_data)), user_data)
         }
         MachineImage::WithPackage(package) => {
             // The first boot, with no cloud-init, bakes the image.
