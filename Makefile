@@ -57,6 +57,7 @@ lint: prerequisites
 	shellcheck .ci/run $$(find . -name target -prune -o -name '*.sh' -print)
 	cargo deny --locked check licenses bans sources
 	actionlint .github/workflows/*.yml
+	tests/scripts/check-links.sh
 
 # It fetches RustSec's database, so it is no part of `make lint`.
 .PHONY: advisories

@@ -2,6 +2,7 @@
 # What the agent's .deb and .rpm do to a machine. Each of their scripts is this file and a few lines that call it.
 # Nothing here touches the kubelet, containerd, or the files that a config brought.
 set -e
+PATH=/usr/sbin:/usr/bin:/sbin:/bin
 
 root=${DPKG_ROOT:-}
 state=$root/var/lib/gardener-node-agent
@@ -21,22 +22,35 @@ may_start() {
     systemd_runs && { ! command -v policy-rc.d >/dev/null || policy-rc.d "$1" "$2"; }
 }
 
+# Its condition keeps init from running on a machine with no cluster.
+switch_on() {
+    set_links enable "$1"
+    if may_start "$1" start; then
+        systemctl --no-block start "$1" || true
+    fi
+}
+
 # $1 is `fresh` unless this is an upgrade. A new agent that fails is taken back, and must not block other packages.
 after_install() {
     if systemd_runs; then
         systemctl daemon-reload || true
     fi
-    if may_start gardener-node-agent.service restart && [ -e /opt/bin/gardener-node-agent ]; then
-        gardener-node-agent upgrade || true
-    fi
-    if [ "$1" = fresh ] || [ -e "$state/package-removed" ]; then
-        rm -f "$state/package-removed"
-        set_links enable gardener-node-init.service
-        # Its condition keeps it from running on a machine with no cluster.
-        if may_start gardener-node-init.service start; then
-            systemctl --no-block start gardener-node-init.service || true
+    if [ -e "$root/opt/bin/gardener-node-agent" ]; then
+        if may_start gardener-node-agent.service restart; then
+            gardener-node-agent upgrade || true
+        else
+            echo 'Services may not restart now. To bring in the new agent, run: gardener-node-agent upgrade' >&2
         fi
     fi
+    # A machine that has joined may have the unit of another init, which would bring its first agent back.
+    if [ ! -e "$state/credentials/kubeconfig" ]; then
+        if [ "$1" = fresh ] || [ -e "$state/package-removed" ]; then
+            switch_on gardener-node-init.service
+        fi
+    elif [ -e "$state/package-removed" ]; then
+        switch_on gardener-node-agent.service
+    fi
+    rm -f "$state/package-removed"
 }
 
 before_removal() {
@@ -57,10 +71,16 @@ after_removal() {
 }
 
 purge() {
+    # The removal disabled the agent, so this one has been set up since, without the package.
+    if [ -L "$root/etc/systemd/system/multi-user.target.wants/gardener-node-agent.service" ]; then
+        rm -f "$state/package-removed"
+        return
+    fi
     for unit in $units; do
         rm -rf "$root/etc/systemd/system/$unit" "$root/etc/systemd/system/$unit.d" "$root/run/systemd/system/$unit.d"
     done
     rm -f "$root/opt/bin/gardener-node-agent" "$root/opt/bin/gardener-node-init" "$root"/opt/bin/.gardener-node-agent.*
+    rm -f "$root/var/lib/ca-certificates-local/gardener-node-user-data.crt"
     # A kubelet that was set up by the agent cannot start without this CA bundle.
     kept=
     if grep -qs /var/lib/gardener-node-agent/cluster-ca.crt "$root"/var/lib/kubelet/kubeconfig-*; then

@@ -13,6 +13,7 @@ use crate::{
     yaml,
 };
 
+const SECTIONS: [&str; 5] = ["version", "drift", "rollback", "registries", "signatures"];
 const FORMAT_VERSION: u64 = 1;
 
 /// A valid policy.
@@ -104,14 +105,22 @@ impl Policy {
     pub fn decode(bytes: &[u8]) -> Result<Self, Problems> {
         let document = yaml::parse(bytes)?;
         let findings = Findings::default();
-        let policy = Self::read(&findings.read(&document).section(&[
-            "version",
-            "drift",
-            "rollback",
-            "registries",
-            "signatures",
-        ]));
+        let top = findings.read(&document).section(&SECTIONS);
+        // A mere warning would let unsigned images in.
+        for field in top.keys().filter(|key| !SECTIONS.contains(key)).map(|key| top.get(key)) {
+            if field.value().is_some_and(|value| Self::may_have_keys(value.to_string().as_bytes())) {
+                field.refuse::<()>("public keys count only under `signatures`: rename it");
+            }
+        }
+        let policy = Self::read(&top);
         Ok(Self { warnings: findings.finish()?, ..policy })
+    }
+
+    /// Whether a text that does not decode may have been meant to ask for signatures.
+    pub(crate) fn may_have_keys(bytes: &[u8]) -> bool {
+        // Without its zeros, UTF-16 reads as well.
+        let text = String::from_utf8_lossy(bytes).replace('\0', "").to_lowercase();
+        text.contains("signature") || text.contains("publickey")
     }
 
     /// The machine's policy.
@@ -222,6 +231,7 @@ mod tests {
             ("signatures: [{repository: 'a.b/c:1', publicKeyFile: /k}]", "signatures[0].repository"),
             ("signatures: [{repository: a.b, publicKey: k}]", "signatures[0].publicKey"),
             ("signatures: [{repository: a.b, publicKeyFile: k}]", "signatures[0].publicKeyFile"),
+            ("signature: [{repository: a.b, publicKeyFile: /k}]", "signature"),
             ("drift: {action: fix}", "drift.action"),
             ("drift: {ignore: ['/etc/*']}", "drift.ignore[0]"),
             ("rollback: {deadline: 10s}", "rollback.deadline"),

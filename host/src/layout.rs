@@ -28,6 +28,8 @@ pub const POLICY: &str = "/etc/gardener-node-agent/policy.yaml";
 pub const AGENT_IMAGE_KEY: &str = "/var/lib/gardener-node-agent/agent-image.pub";
 /// Registry logins, in the form of Docker's `config.json`.
 pub const REGISTRY_LOGINS: &str = "/etc/gardener-node-agent/registry-logins.json";
+/// More CAs from the user data. Our programs trust its directory, which is writable where `/usr` is not.
+pub const EXTRA_CA: &str = "/var/lib/ca-certificates-local/gardener-node-user-data.crt";
 /// What running programs say of themselves; empty after a reboot.
 pub const RUN_DIR: &str = "/run/gardener-node-agent";
 /// Unit files and drop-ins that we write.

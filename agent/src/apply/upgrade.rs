@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io,
+    net::SocketAddr,
     path::Path,
     time::Duration,
 };
@@ -37,11 +38,17 @@ pub async fn run(root: Root, config_dir: &Path) -> Result<&'static str> {
         return Ok("This node's config brings its own agent, which stays as it is.");
     }
     let is_running = matches!(systemd.state(&agent).await?.active_state.as_str(), "active" | "activating");
-    let probe = answered_probe(&machine).await;
+    let address = Config::load(&root, config_dir, None).ok().map(|(_, config)| config.health_address);
+    let mut probe = answered_probe(address).await;
 
     let (binary, replaced) = (root.entry(layout::AGENT_BINARY)?, root.entry(REPLACED_BINARY)?);
-    durable::remove(&replaced)?;
-    fs::hard_link(&binary, &replaced).with_context(|| format!("cannot write {REPLACED_BINARY}"))?;
+    if probe.is_none() && replaced.exists() {
+        // An upgrade was cut short, and the agent that it kept is the last good one.
+        probe = address.map(Probe::Healthz);
+    } else {
+        durable::remove(&replaced)?;
+        fs::hard_link(&binary, &replaced).with_context(|| format!("cannot write {REPLACED_BINARY}"))?;
+    }
     durable::write_with(&binary, 0o755, |copy| io::copy(&mut File::open("/proc/self/exe")?, copy).map(drop))?;
     if is_running {
         systemd.restart_afresh(&agent).await?.wait(JOB_DEADLINE).await;
@@ -49,8 +56,9 @@ pub async fn run(root: Root, config_dir: &Path) -> Result<&'static str> {
     drop(lock);
 
     let rollback = Policy::load_or_default(&root).rollback;
-    if let Some(probe) = probe.filter(|_| is_running && rollback.enabled)
-        && let Some(why) = failure(&machine, &systemd, probe, Probation::new(rollback.terms)).await?
+    let probe = probe.filter(|_| is_running && rollback.enabled);
+    if let Some(probe) = probe
+        && let Some(why) = failure(&machine, &systemd, probe, Probation::new(rollback.terms)).await
     {
         // Meanwhile a config may have brought an agent, which has a guard of its own.
         if !config_brings_the_agent(&root, &store)? {
@@ -60,7 +68,11 @@ pub async fn run(root: Root, config_dir: &Path) -> Result<&'static str> {
         }
     }
     durable::remove(&replaced)?;
-    Ok(if is_running { "The new agent is running." } else { "The new agent is in place, and was not started." })
+    Ok(match probe {
+        Some(_) => "The new agent is running.",
+        None if is_running => "The new agent was started, and is not watched: see `gardener-node-agent status`.",
+        None => "The new agent is in place, and was not started.",
+    })
 }
 
 fn config_brings_the_agent(root: &Root, store: &Store) -> Result<bool> {
@@ -73,9 +85,8 @@ fn config_brings_the_agent(root: &Root, store: &Store) -> Result<bool> {
 }
 
 /// The strictest probe that the running agent answers.
-async fn answered_probe(machine: &Machine) -> Option<Probe> {
-    let address = Config::load(&machine.root, &machine.config_dir, None).ok()?.1.health_address;
-    for probe in [Probe::Readyz(address), Probe::Healthz(address)] {
+async fn answered_probe(address: Option<SocketAddr>) -> Option<Probe> {
+    for probe in [Probe::Readyz(address?), Probe::Healthz(address?)] {
         if probe.ask().await.is_ok() {
             return Some(probe);
         }
@@ -83,7 +94,7 @@ async fn answered_probe(machine: &Machine) -> Option<Probe> {
     None
 }
 
-async fn failure(machine: &Machine, systemd: &Systemd, probe: Probe, mut record: Probation) -> Result<Option<String>> {
+async fn failure(machine: &Machine, systemd: &Systemd, probe: Probe, mut record: Probation) -> Option<String> {
     loop {
         let started = Instant::now();
         sleep(PERIOD).await;
@@ -92,10 +103,11 @@ async fn failure(machine: &Machine, systemd: &Systemd, probe: Probe, mut record:
             Probe::Readyz(address) if !api_server_answers(machine).await => Probe::Healthz(address),
             probe => probe,
         };
-        match record.observe(health(systemd, &UnitName::agent(), Some(probe)).await?, started.elapsed()) {
+        let look = health(systemd, &UnitName::agent(), Some(probe)).await;
+        match record.observe(look.unwrap_or_else(|error| Err(format!("{error:#}"))), started.elapsed()) {
             Verdict::Open => {}
-            Verdict::Passed => return Ok(None),
-            Verdict::Failed(why) => return Ok(Some(why)),
+            Verdict::Passed => return None,
+            Verdict::Failed(why) => return Some(why),
         }
     }
 }

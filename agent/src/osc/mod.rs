@@ -123,7 +123,8 @@ impl Osc {
         claims.check();
         files.retain(|file| !claims.is_unit_file(&file.path));
 
-        let warnings = findings.finish()?;
+        let mut warnings = findings.finish()?;
+        warnings.extend(policy_warnings(&files));
         Ok(Self { files, units, containerd, in_place, warnings, document: document::reduce(document) })
     }
 }
@@ -159,4 +160,15 @@ fn check_outline(document: &Value) -> Result<(), Problems> {
         top.refuse::<()>(format_args!("{entries} files and units pass the limit of {MAX_ENTRIES}: list fewer"));
     }
     findings.finish().map(drop)
+}
+
+fn policy_warnings(files: &[File]) -> impl Iterator<Item = Problem> {
+    let policies = files.iter().filter_map(|file| match &file.content {
+        Content::Inline(bytes) if file.path.as_str() == host::layout::POLICY => {
+            crate::policy::Policy::decode(bytes).ok()
+        }
+        _ => None,
+    });
+    let field = format!("the content of {}", host::layout::POLICY);
+    policies.flat_map(|policy| policy.warnings).map(move |warning| Problem::new(field.clone(), warning.to_string()))
 }

@@ -57,7 +57,7 @@ pub async fn run(config_dir: &Path, progress: impl Fn(&str)) -> Result<()> {
         remove_files(&config.tokens.iter().map(|token| token.path.as_str().into()).collect())?;
     }
     inventory.files.extend(programs.iter().map(|unit| Path::new(layout::UNIT_DIR).join(unit.as_str())));
-    inventory.files.extend(guard::PARTS.map(PathBuf::from));
+    inventory.files.extend(guard::PARTS.iter().chain(&[layout::EXTRA_CA]).map(PathBuf::from));
     // It goes last, so that it is there to be run again.
     inventory.files.remove(Path::new(layout::AGENT_BINARY));
     remove_files(&inventory.files)?;

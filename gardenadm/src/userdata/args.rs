@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "REFERENCE", conflicts_with_all = ["agent_url", "agent_sha256"])]
     pub(super) agent_image: Option<image::Reference>,
     /// The cosign public key that must have signed that image
-    #[arg(long, value_name = "FILE", requires = "agent_image", conflicts_with = "agent_url")]
+    #[arg(long, value_name = "FILE", requires = "agent_image", conflicts_with_all = ["agent_url", "agent_sha256"])]
     pub(super) agent_public_key: Option<PathBuf>,
     /// Where to download the agent, in place of an image
     #[arg(long, value_name = "URL", value_parser = parse_url, requires = "agent_sha256")]

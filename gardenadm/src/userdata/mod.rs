@@ -60,7 +60,13 @@ fn programs(args: &Args) -> Result<Programs> {
     let agent = match &args.agent_image {
         Some(image) => {
             let key = args.agent_public_key.as_ref().map(|file| pem::read("--agent-public-key", file, pem::PUBLIC_KEY));
-            Agent::Image { reference: image.to_string(), public_key: key.transpose()? }
+            let public_key = key.transpose()?;
+            public_key
+                .as_ref()
+                .map(|pem| image::PublicKey::from_pem(pem.as_bytes()))
+                .transpose()
+                .context("--agent-public-key")?;
+            Agent::Image { reference: image.to_string(), public_key }
         }
         None => download(&args.agent_url, args.agent_sha256).map_or(Agent::Packaged, Agent::Download),
     };

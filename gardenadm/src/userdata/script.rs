@@ -1,14 +1,15 @@
 //! The shell script that sets a machine up. Every format carries it, so all behave alike.
 
-use host::{Digest, layout};
+use host::{
+    Digest,
+    layout::{self, EXTRA_CA},
+};
 use systemd::UnitName;
 
 use crate::{join::INIT_BINARY, output::shell_word, seed::File};
 
 /// Where the package has init.
 const PACKAGED_INIT: &str = "/usr/bin/gardener-node-init";
-/// Our programs trust this directory, and it is writable where `/usr` is not.
-const EXTRA_CA: &str = "/var/lib/ca-certificates-local/gardener-node-user-data.crt";
 const DOWNLOADER: &str = "/var/lib/gardener-node-agent/download-init.sh";
 
 pub struct Download {
@@ -68,6 +69,9 @@ pub fn render(programs: &Programs, seed: &[File], own_path: Option<&str>) -> Str
         let cure = "this image lacks the package gardener-node-agent: make the user data with --init-url";
         steps.push(format!("[ -x {PACKAGED_INIT} ] || {{ echo '{cure}' >&2; exit 1; }}"));
     }
+    // What an earlier run left has old settings.
+    steps.push(format!("systemctl stop {} {} 2>/dev/null || true", UnitName::init(), UnitName::agent()));
+    steps.push(format!("rm -f {}/{}", layout::UNIT_DIR, UnitName::init()));
     if !seed.iter().any(|file| file.path == layout::MACHINE_NAME) {
         let path = layout::MACHINE_NAME;
         steps.push(format!("[ -s {path} ] || put {path} 640 \"$(uname -n | tr '[:upper:]' '[:lower:]')\""));
@@ -103,7 +107,7 @@ put() {{
 
 {steps}
 
-systemctl enable {init}
+systemctl reenable {init}
 sync
 systemctl restart --no-block {init}
 finish

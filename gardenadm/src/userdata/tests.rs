@@ -7,6 +7,7 @@ use super::*;
 use crate::cli::{Cli, Command};
 
 const FORMATS: [&str; 3] = ["cloud-config", "shell", "ignition"];
+const PUBLIC_KEY: &str = "-----BEGIN PUBLIC KEY-----\nMFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEpsJJIzqWB/63B34aQO7etVzoSjen\nJzBcmdBGNcQIR9Xlk1dt3dEio2P0X/kg2DwABZst4HLCD/AJnJ6ewY1gJg==\n-----END PUBLIC KEY-----\n";
 const CA: &str = "-----BEGIN CERTIFICATE-----\nQ0E=\n-----END CERTIFICATE-----\n";
 
 fn user_data(line: &str) -> Result<String> {
@@ -36,7 +37,7 @@ fn placeholders_stay_plain_in_each_format() {
 #[test]
 fn only_the_wanted_blocks_of_a_file_are_taken() {
     let dir = tempfile::tempdir().unwrap();
-    let (public, private) = (CA.replace("CERTIFICATE", "PUBLIC KEY"), CA.replace("CERTIFICATE", "PRIVATE KEY"));
+    let (public, private) = (PUBLIC_KEY.to_owned(), CA.replace("CERTIFICATE", "PRIVATE KEY"));
     let messy = file(dir.path(), &format!("\u{feff}{CA}# it's\u{2028}\n{private}{public}").replace('\n', "\r\n"));
     let with = |ca: &str, key: &str| {
         user_data(&format!("--format shell --agent-image r.test/a:1 --extra-ca {ca} --agent-public-key {key}")).unwrap()
@@ -64,6 +65,14 @@ fn bad_input_is_refused_with_the_cure() {
         ("--init-url file:///a --init-sha256 HEX".into(), "starts with https://"),
         ("--agent-url https://\u{e4} --agent-sha256 HEX".into(), "percent-encode"),
         ("--agent-image a --agent-url https://a --agent-sha256 HEX".into(), "cannot be used with"),
+        (
+            format!(
+                "--agent-image a --agent-public-key {}",
+                file(dir.path(), &CA.replace("CERTIFICATE", "PUBLIC KEY"))
+            ),
+            "--agent-public-key",
+        ),
+        ("--agent-public-key k --agent-sha256 HEX".into(), "cannot be used with"),
         ("--agent-public-key k".into(), "--agent-image"),
         ("--agent-public-key k --agent-url https://a --agent-sha256 HEX".into(), "cannot be used with"),
         ("--token-placeholder --validity 2h".into(), "cannot be used with"),

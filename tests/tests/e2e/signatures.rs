@@ -156,6 +156,8 @@ fn the_agent_follows_the_policy_of_the_config(
 
     // A policy that cannot be read switches nothing off, and a config can replace it.
     testbed.roll_out(node, osc.remove_file(layout::POLICY));
+    node.write(layout::POLICY, b"rollback: 1", 0o644);
+    testbed.roll_out(node, osc.clone().set_image_file("/opt/bin/despite-a-bad-policy", OUTSIDE, "/tool"));
     node.write(layout::POLICY, b"signatures: 1", 0o644);
     refuses(osc, OUTSIDE, layout::POLICY);
     // This pull succeeds unchecked in a config that fails. It must not count under the next config's policy.

@@ -35,6 +35,8 @@ impl Resolved {
     /// Those who may sign `image`; nobody if it needs no signature. What cannot be read is an error, never a yes.
     pub(super) fn signers(&self, root: &Root, known: &Desired, image: &str) -> Result<Vec<Signer>> {
         let policy = self.coming_bytes(root, known, layout::POLICY);
+        let policy =
+            policy.map(|bytes| bytes.filter(|bytes| Policy::decode(bytes).is_ok() || Policy::may_have_keys(bytes)));
         let policy = policy.and_then(|bytes| Ok(bytes.map(|bytes| Policy::decode(&bytes)).transpose()?));
         let policy = policy.with_context(|| {
             format!("cannot tell if {image} needs a signature: mend {}, or deliver it in the config", layout::POLICY)

@@ -29,8 +29,11 @@ pub fn settings(root: &Root, config_dir: &Path, ledger: &Ledger) -> (Check, Opti
         Ok(loaded) => loaded,
         Err(error) => return (Check::new("config", Err(error), CURE), None),
     };
-    let warnings: String = config.warnings.iter().map(|warning| format!("; warning: {warning}")).collect();
-    let outcome = Policy::load(root).map(|_| format!("{} and the policy are valid{warnings}", file.display()));
+    let outcome = Policy::load(root).map(|policy| {
+        let warnings: String =
+            config.warnings.iter().chain(&policy.warnings).map(|it| format!("; warning: {it}")).collect();
+        format!("{} and the policy are valid{warnings}", file.display())
+    });
     (Check::new("config", outcome, CURE), Some(config))
 }
 

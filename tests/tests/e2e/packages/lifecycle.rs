@@ -51,7 +51,7 @@ fn live_through(manager: &Manager) {
     let (first, second) = (packages::built(), packages::next());
     let testbed = Testbed::builder().plain().start();
     let PlainPool { controller: _controller, mut osc } = testbed.plain_pool(NodeKind::Container, |_| {});
-    osc.remove_file(layout::AGENT_BINARY).set_file(layout::POLICY, "rollback: {healthyFor: 1s, deadline: 15s}");
+    osc.remove_file(layout::AGENT_BINARY).set_file(layout::POLICY, "rollback: {healthyFor: 1s, deadline: 12s}");
     testbed.pool_apply(&osc.to_yaml(), &[]).success();
     let node = testbed.container_node("worker-1");
     let install = |packages: &Packages, name: &str| {
@@ -96,14 +96,20 @@ fn live_through(manager: &Manager) {
     node.sh("cp /opt/bin/gardener-node-agent /root/good");
     let said = install(&first, NAME);
     assert!(said.contains("the previous agent is back") && runs("/root/good"), "{said}");
+    // The same after an upgrade that was cut short.
+    node.sh("cd /opt/bin; mv gardener-node-agent .gardener-node-agent.replaced; cp /usr/bin/gardener-node-agent .");
+    assert!(!node.run(&["systemctl", "restart", AGENT]).succeeded());
+    assert!(!node.run(&["gardener-node-agent", "upgrade"]).succeeded() && runs("/root/good"));
     node.sh(&format!("rm {only_this}; systemctl daemon-reload"));
 
     if let Some(remove) = manager.remove {
         node.sh(&format!("{remove} {NAME}"));
         assert!(node.main_pid(AGENT) == 0 && node.exists(layout::AGENT_KUBECONFIG));
+        let other_init = "[Service]\nType=oneshot\nExecStart=/bin/touch /ran\n[Install]\nWantedBy=multi-user.target\n";
+        node.write(&format!("/etc/systemd/system/{INIT}"), other_init.as_bytes(), 0o644);
         install(&first, NAME);
         roll_out(osc.set_file("/etc/after-the-return", "1"));
-        assert!(runs("/usr/bin/gardener-node-agent"));
+        assert!(runs("/usr/bin/gardener-node-agent") && !node.exists("/ran"));
     }
 
     roll_out(osc.set_agent(AGENT_IMAGE));
