@@ -2,7 +2,7 @@
 //!
 //! A getter gives `None` both for an absent value and for a bad one, which it has then reported. `null` is absent.
 
-use std::{cell::RefCell, fmt, str::FromStr};
+use std::{cell::RefCell, fmt, str::FromStr, time::Duration};
 
 use serde::Serialize;
 use serde_json::Value;
@@ -53,12 +53,18 @@ impl fmt::Display for Problems {
 
 /// What reading one document has found.
 #[derive(Default)]
-pub(crate) struct Findings {
+pub struct Findings {
+    is_strict: bool,
     problems: RefCell<Vec<Problem>>,
     warnings: RefCell<Vec<Problem>>,
 }
 
 impl Findings {
+    /// For a document in which an unknown field is a problem, and no mere warning.
+    pub fn strict() -> Self {
+        Self { is_strict: true, ..Self::default() }
+    }
+
     /// The document's top.
     pub fn read<'a>(&'a self, document: &'a Value) -> Field<'a> {
         Field { value: document, path: String::new(), findings: self }
@@ -73,17 +79,19 @@ impl Findings {
 
 /// A place in a document, which may be empty.
 #[derive(Clone)]
-pub(crate) struct Field<'a> {
+pub struct Field<'a> {
     value: &'a Value,
     path: String,
     findings: &'a Findings,
 }
 
 impl<'a> Field<'a> {
+    /// Its name in messages.
     pub fn path(&self) -> &str {
         &self.path
     }
 
+    /// What is there, unless that is null.
     pub fn value(&self) -> Option<&'a Value> {
         Some(self.value).filter(|value| !value.is_null())
     }
@@ -94,6 +102,7 @@ impl<'a> Field<'a> {
         None
     }
 
+    /// Reports what does not stop the reading.
     pub fn warn(&self, message: impl fmt::Display) {
         self.note(&self.findings.warnings, message);
     }
@@ -107,6 +116,7 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// The field of a mapping.
     pub fn get(&self, key: &str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         Self { value: &self.value[key], path: [&self.path, dot, &shown(key)].concat(), findings: self.findings }
@@ -123,7 +133,11 @@ impl<'a> Field<'a> {
     /// Checks that this is a mapping or absent, and warns of keys that are not `known`.
     pub fn section(self, known: &[&str]) -> Self {
         for key in self.keys().filter(|key| !known.contains(key)) {
-            self.get(key).warn(format_args!("unknown field, ignored: the known ones are {}", known.join(", ")));
+            let (field, known) = (self.get(key), known.join(", "));
+            match self.findings.is_strict {
+                true => field.note(&self.findings.problems, format_args!("unknown field: use one of {known}")),
+                false => field.warn(format_args!("unknown field, ignored: the known ones are {known}")),
+            }
         }
         self
     }
@@ -151,6 +165,7 @@ impl<'a> Field<'a> {
         })
     }
 
+    /// Text, or nothing.
     pub fn text(&self) -> Option<&'a str> {
         let cure = if self.value.is_array() || self.value.is_object() { "write a string" } else { "put it in quotes" };
         self.typed(Value::as_str, "text", cure)
@@ -175,6 +190,7 @@ impl<'a> Field<'a> {
         text.parse().map_or_else(|error| self.refuse(error), Some)
     }
 
+    /// Parses [`Self::required`] text.
     pub fn parse_required<T: FromStr<Err: fmt::Display>>(&self, what: &str) -> Option<T> {
         self.parse(self.required(what)?)
     }
@@ -189,6 +205,18 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// A time from 1s to 24h.
+    pub fn period(&self, default_seconds: u64) -> Duration {
+        let allowed = Duration::from_secs(1)..=Duration::from_hours(24);
+        let read = self.filled().and_then(|text| match host::duration::parse(text) {
+            Ok(period) if allowed.contains(&period) => Some(period),
+            Ok(_) => self.refuse("out of range: write a time from 1s to 24h"),
+            Err(error) => self.refuse(error),
+        });
+        read.unwrap_or(Duration::from_secs(default_seconds))
+    }
+
+    /// A boolean in any of YAML 1.1's spellings, or nothing.
     pub fn boolean(&self) -> Option<bool> {
         self.typed(as_boolean, "a boolean", "write true or false")
     }

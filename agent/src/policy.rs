@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
-use host::{NodePath, Root, duration, layout};
+use host::{NodePath, Root, layout};
 use image::{Prefix, PublicKey};
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
@@ -138,10 +138,8 @@ impl Policy {
         top.get("version").integer(FORMAT_VERSION, "write 1, the only version that this agent knows");
         let drift = top.get("drift").section(&["action", "ignore", "sweepPeriod"]);
         let rollback = top.get("rollback").section(&["enabled", "deadline", "healthyFor", "criticalUnits", "keep"]);
-        let terms = Terms {
-            deadline: period(&rollback.get("deadline"), 60),
-            healthy_for: period(&rollback.get("healthyFor"), 15),
-        };
+        let terms =
+            Terms { deadline: rollback.get("deadline").period(60), healthy_for: rollback.get("healthyFor").period(15) };
         if terms.deadline <= terms.healthy_for {
             rollback.get("deadline").refuse::<()>("no unit could pass: make it longer than healthyFor");
         }
@@ -150,7 +148,7 @@ impl Policy {
             drift: Drift {
                 repair: drift.get("action").one_of(&["report", "repair"]) == Some("repair"),
                 ignore: paths(drift.get("ignore")),
-                sweep_period: period(&drift.get("sweepPeriod"), 600),
+                sweep_period: drift.get("sweepPeriod").period(600),
             },
             rollback: Rollback {
                 enabled: rollback.get("enabled").boolean().unwrap_or(true),
@@ -182,16 +180,6 @@ fn signature_rule(rule: Field) -> Option<SignatureRule> {
         _ => rule.refuse("set exactly one of publicKey and publicKeyFile"),
     };
     Some(SignatureRule { repository: repository?, keys: keys? })
-}
-
-fn period(field: &Field, default_seconds: u64) -> Duration {
-    let allowed = Duration::from_secs(1)..=Duration::from_hours(24);
-    let read = field.filled().and_then(|text| match duration::parse(text) {
-        Ok(period) if allowed.contains(&period) => Some(period),
-        Ok(_) => field.refuse("out of range: write a time from 1s to 24h"),
-        Err(error) => field.refuse(error),
-    });
-    read.unwrap_or(Duration::from_secs(default_seconds))
 }
 
 fn paths(list: Field) -> Paths {

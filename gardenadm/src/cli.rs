@@ -6,7 +6,9 @@ use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 use host::logging::{self, Format, Level};
 
-use crate::{cluster, controller, credentials, join, output, pool, reset, token, userdata};
+use crate::{
+    cluster, controller, credentials, instance_labels, join, output, pool, reset, static_manifests, token, userdata,
+};
 
 const EXAMPLES: &str = "\
 A pool of nodes on plain Kubernetes:
@@ -46,11 +48,17 @@ pub enum Command {
     /// Prepare a plain Kubernetes cluster
     #[command(subcommand)]
     Cluster(cluster::Command),
-    /// Approve the certificates of agents and kubelets on a plain cluster, until it is stopped
+    /// Approve the certificates of agents and kubelets on a plain cluster, and do the jobs of --config, until stopped
     Controller(controller::Args),
     /// Configure a pool of nodes, and see how it stands
     #[command(subcommand)]
     Pool(pool::Command),
+    /// Spread the manifests in labelled Secrets to other clusters
+    #[command(subcommand)]
+    StaticManifests(static_manifests::Command),
+    /// Copy Node labels to Compute Engine instances
+    #[command(subcommand)]
+    InstanceLabels(instance_labels::Command),
     /// Print the completions for a shell
     Completion { shell: clap_complete::Shell },
     #[command(hide = true, aliases = ["bootstrap", "connect", "discover", "restore"], disable_help_flag = true)]
@@ -90,6 +98,8 @@ fn run(cli: Cli) -> Result<()> {
             Command::Cluster(command) => cluster::run(command, &cli.cluster).await,
             Command::Controller(args) => controller::run(args, &cli.cluster).await,
             Command::Pool(command) => pool::run(command, &cli.cluster).await,
+            Command::StaticManifests(command) => static_manifests::run(command, &cli.cluster).await,
+            Command::InstanceLabels(command) => instance_labels::run(command, &cli.cluster).await,
             Command::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "gardenadm", &mut script);

@@ -5,12 +5,14 @@ mod cluster;
 mod controller;
 mod credentials;
 mod entry;
+mod instance_labels;
 mod join;
 mod objects;
 mod output;
 mod pool;
 mod reset;
 mod seed;
+mod static_manifests;
 mod token;
 mod userdata;
 

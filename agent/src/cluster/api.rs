@@ -184,6 +184,11 @@ impl Api {
         decode(&self.exchange(method, path, Some((content_type, body))).await?)
     }
 
+    /// What is at any path, or `None` if there is nothing.
+    pub async fn read_path(&self, path: &str) -> Result<Option<Value>> {
+        if_found(self.exchange(Method::GET, path, None).await)?.as_deref().map(decode).transpose()
+    }
+
     pub(super) async fn list_with_version<T: Resource>(&self, selector: &Selector) -> Result<List<T>> {
         decode(&self.exchange(Method::GET, &self.selection_path(&T::KIND, selector), None).await?)
     }
@@ -304,7 +309,8 @@ fn with_kind(kind: &Kind, object: &impl Serialize) -> Result<Value> {
     Ok(object)
 }
 
-fn escape(text: &str) -> String {
+/// `text` as one part of a path or a query.
+pub fn escape(text: &str) -> String {
     let escaped = text.bytes().map(|byte| match byte.is_ascii_alphanumeric() || b"-._".contains(&byte) {
         true => char::from(byte).to_string(),
         false => format!("%{byte:02X}"),

@@ -20,7 +20,7 @@ mod tests;
 pub mod watch;
 
 pub use access::{Access, Identity, Token};
-pub use api::{Api, Selector};
+pub use api::{Api, Selector, escape};
 pub use conditions::set_condition;
 pub(crate) use connection::proxy;
 pub use error::ApiError;

@@ -67,7 +67,8 @@ pub fn to_json(value: &Value) -> String {
     json + "\n"
 }
 
-fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
+/// The text of a file that was saved as UTF-8 or UTF-16.
+pub fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();
         let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();

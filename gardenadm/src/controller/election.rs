@@ -1,6 +1,6 @@
 //! Of several controllers, the one that holds a Lease works. Clocks are never compared between machines.
 
-use std::{convert::Infallible, time::Duration};
+use std::{cell::Cell, convert::Infallible, time::Duration};
 
 use agent::cluster::{
     Api, ApiError, Lease,
@@ -12,24 +12,30 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::{Instant, timeout};
 
-use super::Gauges;
-
-const LEASE: &str = "gardenadm-controller";
 const LEASE_SECONDS: u8 = 15;
 /// A leader that cannot renew stops well before another may start.
 const RENEWAL_DEADLINE: Duration = Duration::from_secs(8);
 const PERIOD: Duration = Duration::from_secs(3);
 
-pub struct Election<'a> {
+pub struct Election {
     api: Api,
     identity: String,
-    gauges: &'a Gauges,
+    lease: &'static str,
+    /// Whether the last look at the Lease succeeded.
+    pub is_connected: Cell<bool>,
+    pub is_leader: Cell<bool>,
 }
 
-impl<'a> Election<'a> {
-    pub fn new(api: &Api, gauges: &'a Gauges) -> Result<Self> {
+impl Election {
+    pub fn new(api: &Api, lease: &'static str) -> Result<Self> {
         let identity = format!("{}_{}", host::startup::host_name()?, std::process::id());
-        Ok(Self { api: api.within(RENEWAL_DEADLINE), identity, gauges })
+        Ok(Self {
+            api: api.within(RENEWAL_DEADLINE),
+            identity,
+            lease,
+            is_connected: false.into(),
+            is_leader: false.into(),
+        })
     }
 
     /// Runs `work` whenever this process leads.
@@ -39,8 +45,8 @@ impl<'a> Election<'a> {
             while !self.claim(&mut seen).await {
                 pause.wait().await;
             }
-            tracing::info!(identity = self.identity, "Leading");
-            self.gauges.is_leader.set(true);
+            tracing::info!(identity = self.identity, lease = self.lease, "Leading");
+            self.is_leader.set(true);
             let renew = async {
                 pause.wait().await;
                 while timeout(RENEWAL_DEADLINE, self.claim(&mut seen)).await == Ok(true) {
@@ -48,18 +54,18 @@ impl<'a> Election<'a> {
                 }
             };
             tokio::select! { never = work() => match never {}, () = renew => {} }
-            tracing::warn!("No longer leading");
-            self.gauges.is_leader.set(false);
+            tracing::warn!(lease = self.lease, "No longer leading");
+            self.is_leader.set(false);
         }
     }
 
     /// Lets the next one start at once.
     pub async fn resign(&self) {
-        if let Ok(Some(lease)) = self.api.get::<Lease>(LEASE).await
+        if let Ok(Some(lease)) = self.api.get::<Lease>(self.lease).await
             && lease.spec.holder_identity.as_ref() == Some(&self.identity)
             && let Err(error) = self.api.replace(&Lease { spec: LeaseSpec::default(), ..lease }).await
         {
-            tracing::warn!("Cannot release the Lease {LEASE}: {error}");
+            tracing::warn!("Cannot release the Lease {}: {error}", self.lease);
         }
     }
 
@@ -68,8 +74,8 @@ impl<'a> Election<'a> {
             Err(ApiError::Conflict(_)) => Ok(false),
             other => other,
         };
-        self.gauges.is_connected.set(claimed.is_ok());
-        claimed.inspect_err(|error| tracing::warn!("Cannot take the Lease {LEASE}: {error}")).unwrap_or(false)
+        self.is_connected.set(claimed.is_ok());
+        claimed.inspect_err(|error| tracing::warn!("Cannot take the Lease {}: {error}", self.lease)).unwrap_or(false)
     }
 
     /// `seen` is another's claim, and since when it has stood unchanged.
@@ -80,8 +86,12 @@ impl<'a> Election<'a> {
             acquire_time: None,
             renew_time: Some(micro_time(Timestamp::now())),
         };
-        let Some(lease) = self.api.get::<Lease>(LEASE).await? else {
-            return self.api.create::<Lease>(&json!({"metadata": {"name": LEASE}, "spec": spec})).await.map(|_| true);
+        let Some(lease) = self.api.get::<Lease>(self.lease).await? else {
+            return self
+                .api
+                .create::<Lease>(&json!({"metadata": {"name": self.lease}, "spec": spec}))
+                .await
+                .map(|_| true);
         };
         if lease.spec.holder_identity.as_ref().is_some_and(|holder| *holder != self.identity) {
             seen.take_if(|(spec, _)| *spec != lease.spec);

@@ -54,6 +54,11 @@ impl fmt::Display for Source {
 }
 
 impl Flags {
+    /// For a cluster that a config file names.
+    pub fn of_file(kubeconfig: &Path, context: Option<String>) -> Self {
+        Self { kubeconfig: Some(kubeconfig.into()), context, server: None }
+    }
+
     /// Runs an operator's command against their cluster. A failure says which credentials were used.
     pub async fn run(&self, command: impl AsyncFnOnce(&Api) -> Result<()>) -> Result<()> {
         let is_readable = |path: &Path| File::open(path).is_ok();

@@ -8,6 +8,7 @@ use testbed::{DEADLINE, Machine, Osc, Testbed, wait_for};
 pub const AGENT: &str = "gardener-node-agent.service";
 pub const KUBELET: &str = "kubelet.service";
 pub const CONTAINERD: &str = "containerd.service";
+pub const CONTROLLER: &str = "system:serviceaccount:kube-system:gardenadm-controller";
 pub const APPLIED: &str = "OperatingSystemConfigApplied";
 
 /// The text of a service that does nothing, for ever.
@@ -59,4 +60,22 @@ pub fn call(testbed: &Testbed, client: &kube::Client, method: &str, path: &str, 
             other => panic!("{method} {path}: {other}"),
         },
     )
+}
+
+/// Applies the rights that we ship for one of the controller's jobs, and gives a kubeconfig with them.
+pub fn grant(testbed: &Testbed, job: &str) -> String {
+    let rights = format!("{}/../packaging/kubernetes/{job}.yaml", env!("CARGO_MANIFEST_DIR"));
+    testbed.kubectl(&["apply", "-f", &rights]).success();
+    let token = testbed.kubectl(&["create", "token", "-n", "kube-system", "gardenadm-controller"]).success();
+    let kubeconfig = testbed.kubeconfig_with_token(&token);
+    let client = testbed.client_for(&kubeconfig);
+    wait_for("the token to count", DEADLINE, || call(testbed, &client, "GET", "/api", Value::Null).is_ok());
+    kubeconfig
+}
+
+/// The metrics of a controller that listens on loopback, once promtool has accepted them. Empty before it listens.
+pub fn scrape_controller(testbed: &Testbed) -> String {
+    let script =
+        "page=$(curl -sf 127.0.0.1:2753/metrics) || exit 0; echo \"$page\" | promtool check metrics; echo \"$page\"";
+    testbed::run(testbed.command("sh".as_ref()).args(["-ec", script])).success() + "\n"
 }

@@ -1,0 +1,56 @@
+//! The `instanceLabels` section of the controller's config file.
+
+use agent::{cluster::names::label, fields::Field};
+use reqwest::Url;
+
+use super::{credentials::is_safe_for_tokens, wanted};
+
+const GKE_POOL: &str = "cloud.google.com/gke-nodepool";
+const ENDPOINT: &str = "https://compute.googleapis.com/compute/v1/";
+const DEFAULT_LABELS: [(&str, &str); 6] = [
+    ("app", "app"),
+    (GKE_POOL, "nodepool"),
+    ("owner", "owner"),
+    ("service", "service"),
+    ("team", "team"),
+    (label::POOL, "nodepool"),
+];
+
+#[derive(Debug, PartialEq)]
+pub struct Settings {
+    /// For Nodes with no provider id.
+    pub project: Option<String>,
+    /// A Node's label, and the instance's. Of several for one key, the first that the Node has counts.
+    pub labels: Vec<(String, String)>,
+    /// A Node is left alone until it has one of them.
+    pub gate_labels: Vec<String>,
+    pub endpoint: String,
+}
+
+impl Settings {
+    pub const FIELDS: [&str; 4] = ["projectID", "labels", "gateLabels", "endpoint"];
+
+    pub fn read(section: &Field) -> Self {
+        let (labels, gates, endpoint) = (section.get("labels"), section.get("gateLabels"), section.get("endpoint"));
+        let pair = |from: &str| match labels.get(from).required("the key that the instance gets")? {
+            to if wanted::is_key(to) => Some((from.to_owned(), to.to_owned())),
+            _ => labels.get(from).refuse("use up to 63 lower-case letters, digits, - and _, and start with a letter"),
+        };
+        let base = endpoint.filled().unwrap_or(ENDPOINT);
+        if !Url::parse(base).is_ok_and(|url| is_safe_for_tokens(&url)) {
+            endpoint.refuse::<()>(format_args!("write an https URL such as {ENDPOINT}"));
+        }
+        Self {
+            project: section.get("projectID").filled().map(Into::into),
+            labels: match labels.value() {
+                Some(_) => labels.keys().filter_map(pair).collect(),
+                None => DEFAULT_LABELS.map(|(from, to)| (from.into(), to.into())).into(),
+            },
+            gate_labels: match gates.value() {
+                Some(_) => gates.items().filter_map(|it| it.required("a Node's label").map(Into::into)).collect(),
+                None => vec![GKE_POOL.into(), label::POOL.into()],
+            },
+            endpoint: base.trim_end_matches('/').into(),
+        }
+    }
+}

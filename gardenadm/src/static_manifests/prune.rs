@@ -1,0 +1,129 @@
+//! Deletes what the inventory lists and the source no longer wants. In any doubt an object stays.
+
+use agent::cluster::ApiError;
+use anyhow::Result;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    discovery::Place,
+    object::{Id, annotation, defines, says},
+    pass::{Outcome, Pass},
+    report::State,
+    source::Bundle,
+};
+
+impl Pass<'_> {
+    pub async fn prune_all(&mut self, bundles: &[Bundle], has_syntax_errors: bool) -> Result<()> {
+        let is_wanted = |id| self.placed.contains_key(id) || self.unplaced.iter().any(|it| it.object.id.resembles(id));
+        let unwanted = self.inventory.entries.iter().filter(|(id, _)| !is_wanted(id));
+        let mut unwanted: Vec<_> = unwanted.map(|(id, secret)| (id.clone(), secret.clone())).collect();
+        unwanted.sort_by_key(|(id, _)| std::cmp::Reverse(id.rank()));
+        let doubt = match () {
+            () if unwanted.is_empty() => return Ok(()),
+            () if has_syntax_errors => Some("nothing is pruned while a document does not decode".to_owned()),
+            () => self.source.vouch().await.err().map(|error| format!("{error:#}")),
+        };
+        for (id, secret) in unwanted {
+            let may_be_in = |it: &&Bundle| it.name == secret || it.objects.iter().any(|it| it.id.resembles(&id));
+            let unselectable = bundles.iter().filter(|it| it.selector.is_err()).find(may_be_in);
+            let outcome =
+                match unselectable.map(|it| format!("the Secret {} has a bad selector", it.name)).or(doubt.clone()) {
+                    Some(reason) => Ok(Outcome::new(State::Held, reason)),
+                    None => self.prune(&id).await,
+                };
+            if outcome.as_ref().is_ok_and(|it| matches!(it.state, State::Deleted | State::WouldDelete | State::Ignored))
+            {
+                self.inventory.entries.remove(&id);
+            }
+            self.note(&secret, &id, outcome).await?;
+        }
+        Ok(())
+    }
+
+    async fn prune(&mut self, id: &Id) -> Result<Outcome, ApiError> {
+        let gone = Outcome::new(if self.dry_run { State::WouldDelete } else { State::Deleted }, "");
+        let Some(place) = self.discovery.place_in_any_version(id).await? else { return Ok(gone) };
+        let Some(live) = self.api.read_path(&place.path).await? else { return Ok(gone) };
+        if !self.is_ours(&live) {
+            return Ok(Outcome::new(State::Ignored, "it is not ours, and stays"));
+        }
+        if says(&live, "keep-object") {
+            return Ok(Outcome::new(State::Kept, ""));
+        }
+        if !live["metadata"]["deletionTimestamp"].is_null() {
+            return self.see_off(&place, &live).await;
+        }
+        let mut staying = self.inventory.entries.keys().chain(self.placed.keys());
+        if let Some(other) = staying.find(|other| id.houses(other) || (id.is_definition() && defines(&live, other))) {
+            return Ok(Outcome::new(State::Kept, format!("{other} would go with it")));
+        }
+        if let Some(other) = self.foreign_content(id, &live).await? {
+            return Ok(Outcome::new(State::Kept, format!("{other}, which is not ours, would go with it")));
+        }
+        if self.dry_run { Ok(gone) } else { self.delete(&place, &live, None).await }
+    }
+
+    /// The first object of another's that the deletion of this Namespace or definition would take along.
+    async fn foreign_content(&mut self, id: &Id, live: &Value) -> Result<Option<String>, ApiError> {
+        let collections = match () {
+            () if id.is("", &["Namespace"]) => self.discovery.collections_in(&id.name).await?,
+            () if id.is_definition() => Vec::from_iter(collection_of(live)),
+            () => Vec::new(),
+        };
+        for collection in collections {
+            let list = self.api.read_path(&collection).await?.unwrap_or_default();
+            let kind = list["kind"].as_str().unwrap_or_default().trim_end_matches("List");
+            let mut items = list["items"].as_array().into_iter().flatten();
+            if let Some(item) = items.find(|item| !self.is_ours(item) && !is_by_product(kind, &item["metadata"])) {
+                return Ok(Some(format!("{kind} {}", item["metadata"]["name"].as_str().unwrap_or_default())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Deletes the very object that was looked at.
+    pub async fn delete(&self, place: &Place, live: &Value, policy: Option<&str>) -> Result<Outcome, ApiError> {
+        let has_dependents = matches!(place.id.group.as_str(), "apps" | "batch" | "extensions");
+        let policy = policy.unwrap_or(if has_dependents { "Foreground" } else { "Background" });
+        let preconditions =
+            json!({"uid": live["metadata"]["uid"], "resourceVersion": live["metadata"]["resourceVersion"]});
+        let options = json!({"propagationPolicy": policy, "preconditions": preconditions});
+        match self.api.request("DELETE", &place.path, "application/json", &options).await {
+            Ok(_) | Err(ApiError::NotFound(_)) => {}
+            Err(error) => return Err(error),
+        }
+        match self.api.read_path(&place.path).await? {
+            Some(live) => self.see_off(place, &live).await,
+            None => Ok(Outcome::new(State::Deleted, "")),
+        }
+    }
+
+    /// For an object whose deletion has begun.
+    pub async fn see_off(&self, place: &Place, live: &Value) -> Result<Outcome, ApiError> {
+        let patience = annotation(live, "finalize-deletion-after").and_then(|text| host::duration::parse(text).ok());
+        let since = live["metadata"]["deletionTimestamp"].as_str().and_then(|text| text.parse::<Timestamp>().ok());
+        let end = since.zip(patience).and_then(|(since, patience)| since.checked_add(patience).ok());
+        if !self.dry_run && end.is_some_and(|end| end <= Timestamp::now()) {
+            self.patch_metadata(place, live, "finalizers", Value::Null).await?;
+        }
+        let finalizers = live["metadata"].get("finalizers").map(|it| format!("held by {it}"));
+        Ok(Outcome::new(State::Deleting, finalizers.unwrap_or_default()))
+    }
+}
+
+fn collection_of(definition: &Value) -> Option<String> {
+    let spec = &definition["spec"];
+    let version = spec["versions"].as_array()?.iter().find(|it| it["served"] == true)?["name"].as_str()?;
+    Some(format!("/apis/{}/{version}/{}", spec["group"].as_str()?, spec["names"]["plural"].as_str()?))
+}
+
+/// What Kubernetes makes by itself, or what goes with its owner anyway.
+fn is_by_product(kind: &str, metadata: &Value) -> bool {
+    metadata["ownerReferences"].as_array().is_some_and(|owners| !owners.is_empty())
+        || !metadata["deletionTimestamp"].is_null()
+        || matches!(
+            (kind, metadata["name"].as_str().unwrap_or_default()),
+            ("Event" | "Endpoints" | "Lease", _) | ("ServiceAccount", "default") | ("ConfigMap", "kube-root-ca.crt")
+        )
+}

@@ -1,0 +1,75 @@
+//! The source cluster, and its Secrets as they read.
+
+use agent::cluster::{self, Api, Resource, Secret};
+use anyhow::{Context, Result, ensure};
+
+use super::{Settings, documents, object::Object, selector::Selector};
+
+const SELECTOR: &str = "static-manifests.shoot.gardener.cloud/selector";
+
+pub struct Source<'a> {
+    pub api: Api,
+    pub settings: &'a Settings,
+}
+
+/// One Secret.
+pub struct Bundle {
+    pub name: String,
+    pub selector: Result<Selector>,
+    pub objects: Vec<Object>,
+    /// The documents that do not decode.
+    pub errors: Vec<String>,
+}
+
+pub fn selector() -> cluster::Selector {
+    cluster::Selector::label("gardener.cloud/purpose", "shoot-static-manifest")
+}
+
+impl<'a> Source<'a> {
+    pub fn new(api: &Api, settings: &'a Settings) -> Self {
+        Self { api: api.in_namespace(&settings.namespace), settings }
+    }
+
+    pub async fn list(&self) -> Result<Vec<Bundle>> {
+        let secrets = self.api.list::<Secret>(&selector()).await.context("cannot read the source's Secrets")?;
+        Ok(secrets.iter().map(Bundle::decode).collect())
+    }
+
+    /// Whether absence from the source means anything. A list is also empty in the wrong cluster.
+    pub async fn vouch(&self) -> Result<()> {
+        let name = &self.settings.namespace;
+        let namespace =
+            self.api.read_path(&format!("/api/v1/namespaces/{name}")).await.context("the source is away")?;
+        let is_there = namespace.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null());
+        ensure!(is_there, "the source has no namespace {name}: create it, or name the right cluster");
+        Ok(())
+    }
+}
+
+impl Bundle {
+    pub fn decode(secret: &Secret) -> Self {
+        let selector = Self::selector_of(secret);
+        let mut bundle = Self { name: secret.name().into(), selector, objects: Vec::new(), errors: Vec::new() };
+        for document in secret.data.iter().flat_map(|(key, bytes)| documents::decode(key, bytes)) {
+            match document {
+                Ok(object) => bundle.objects.push(object),
+                Err(error) => bundle.errors.push(format!("{error:#}")),
+            }
+        }
+        bundle
+    }
+
+    fn selector_of(secret: &Secret) -> Result<Selector> {
+        if let Some(text) = secret.annotation(SELECTOR) {
+            return Selector::parse(text).context("the selector annotation");
+        }
+        // With its key misspelt, a selector would be absent, and so select every target.
+        let is_close = |key: &&String| {
+            key.starts_with("static-manifest") || key.to_lowercase().ends_with("gardener.cloud/selector")
+        };
+        let close = secret.metadata.annotations.keys().find(is_close);
+        close.map_or(Ok(Selector::default()), |key| {
+            Err(anyhow::anyhow!("the annotation {key} is unknown: write {SELECTOR}"))
+        })
+    }
+}
