@@ -147,7 +147,7 @@ impl Cloud {
         self.add_node(&name, json!({gate: pool, "team": "blue", "owner": "node", "app": app, "unmapped": "x"}));
         let own = [json!({}), json!({"goog-gke-node": ""}), json!({"owner": "instance"})][number % 3].clone();
         let fault = [Fault::Conflict, Fault::LostAnswer, Fault::LostAnswer, Fault::LostAnswer, Fault::LateConflict];
-        let fault = fault.get(number % 7).copied().filter(|it| *it != Fault::LostAnswer || number % 5 == 0);
+        let fault = fault.get(number % 7).copied().filter(|it| *it != Fault::LostAnswer || number.is_multiple_of(5));
 
         let team = if matches!(fault, Some(Fault::Conflict | Fault::LateConflict)) { "rival" } else { "blue" };
         let mut expected: Labels = from_value(json!({"nodepool": pool, "team": team, "owner": "node"})).unwrap();

@@ -27,7 +27,8 @@ pub fn a_bad_selector_neither_spreads_nor_removes(clusters: &Clusters) {
     kubectl(&clusters.source, &format!("-n garden annotate secret one {SELECTOR}- {SELECTOR}s={PRODUCTION}"));
     assert_eq!(clusters.pass(), ["BadSelector one", "Held a"]);
     assert_eq!([maps(&clusters.production), maps(&clusters.staging)], ["a=1 b=2", "b=2"]);
-    ["one", "two"].map(|name| clusters.delete(name));
+    clusters.delete("one");
+    clusters.delete("two");
     assert_eq!(clusters.pass(), ["Deleted a", "Deleted b"]);
 }
 
