@@ -1,4 +1,4 @@
-.PHONY: compare demo packages soak test test-release lint prerequisites
+.PHONY: bench compare demo fuzz packages soak test test-release lint prerequisites
 
 # The testbed needs root for its namespaces. Nothing is built as root.
 AS_ROOT = --config "target.'cfg(unix)'.runner = '$(CURDIR)/tests/scripts/as-root.sh'"
@@ -35,11 +35,24 @@ demo: prerequisites
 		CARGO_PKG_NAME=testbed TESTBED_PROGRAMS="$$programs/release" \
 		exec tests/scripts/as-root.sh "$$programs/debug/testbed-demo" $(if $(filter-out 0,$(KEEP)),--keep)
 
-# Outside CI. It takes SEED=, KILLS=, CUTS=, ONLY=part and NO_SYNC=1: see docs/testing.md.
+# Outside CI. It takes SEED=, KILLS=, CUTS=, APPLIES=, ONLY=part and NO_SYNC=1: see docs/testing.md.
 soak: prerequisites
 	cargo build --workspace --locked
 	@CARGO_PKG_NAME=testbed exec tests/scripts/as-root.sh "$(TARGET_DIR)/$$(rustc --print host-tuple)/debug/testbed-soak" \
-		$(SEED:%=--seed=%) $(KILLS:%=--kills=%) $(CUTS:%=--cuts=%) $(ONLY:%=--only=%) $(if $(filter-out 0,$(NO_SYNC)),--no-sync)
+		$(SEED:%=--seed=%) $(KILLS:%=--kills=%) $(CUTS:%=--cuts=%) $(APPLIES:%=--applies=%) $(ONLY:%=--only=%) $(if $(filter-out 0,$(NO_SYNC)),--no-sync)
+
+# See docs/performance.md. It takes PEER=path, RUNS=, IDLE=seconds and ONLY=part.
+bench: prerequisites
+	packaging/build.sh
+	cargo build --workspace --locked
+	@programs="$(TARGET_DIR)/$$(rustc --print host-tuple)"; \
+		CARGO_PKG_NAME=testbed TESTBED_PROGRAMS="$$programs/release" \
+		exec tests/scripts/as-root.sh "$$programs/debug/testbed-bench" --output '$(TARGET_DIR)/bench' \
+		$(if $(PEER),--peer '$(PEER)') $(RUNS:%=--runs=%) $(IDLE:%=--idle=%) $(ONLY:%=--only=%)
+
+# Outside CI. It takes SECONDS= for each parser, and ONLY=parser.
+fuzz: prerequisites
+	fuzz/run.sh '$(or $(SECONDS),600)' $(ONLY)
 
 # Our agent against Gardener's Go agent, the program at PEER. See docs/go-agent.md.
 compare: prerequisites
@@ -53,6 +66,7 @@ lint advisories: export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/g
 
 lint: prerequisites
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/main.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck .ci/run $$(find . -name target -prune -o -name '*.sh' -print)
 	cargo deny --locked check licenses bans sources

@@ -11,6 +11,8 @@ pub mod context;
 pub mod controllers;
 pub mod daemon;
 pub mod fields;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod http_server;
 pub mod metrics;
 mod mounts;

@@ -81,7 +81,7 @@ fn header(scheme: &str, secret: &str) -> Option<HeaderValue> {
 }
 
 /// The parameters of `Bearer key="value", key=value`.
-fn bearer_parameters(challenge: &str) -> Option<BTreeMap<String, String>> {
+pub fn bearer_parameters(challenge: &str) -> Option<BTreeMap<String, String>> {
     let (_, mut rest) = challenge.trim().split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))?;
     let mut parameters = BTreeMap::new();
     while let Some((key, tail)) = rest.split_once('=') {

@@ -65,7 +65,16 @@ impl Lookups {
     }
 
     /// Fills the outputs, and returns their digests.
-    pub async fn run(mut self, registry: &mut Registry<'_>, layers: &[Layer]) -> Result<Vec<Digest>> {
+    pub async fn run(self, registry: &mut Registry<'_>, layers: &[Layer]) -> Result<Vec<Digest>> {
+        self.walk(layers.len(), async |at, queries| registry.fetch(&Scan { layer: &layers[at], queries }).await).await
+    }
+
+    /// `scan` asks the layer with this number, counted from the top.
+    pub async fn walk(
+        mut self,
+        layers: usize,
+        mut scan: impl AsyncFnMut(usize, Vec<Query>) -> Result<Vec<Finding>>,
+    ) -> Result<Vec<Digest>> {
         loop {
             let digests = self.0.iter_mut().map(Search::outcome).collect::<Result<Vec<_>>>()?;
             let mut open: Vec<_> =
@@ -74,12 +83,12 @@ impl Lookups {
                 return Ok(digests.into_iter().flatten().collect());
             };
             open.retain(|lookup| lookup.layer() == Some(top));
-            let Some(layer) = layers.get(top) else {
+            if top >= layers {
                 open.into_iter().for_each(|lookup| lookup.state = State::Absent);
                 continue;
-            };
-            let scan = Scan { layer, queries: open.iter().map(|lookup| lookup.query.clone()).collect() };
-            for (lookup, finding) in open.into_iter().zip(registry.fetch(&scan).await?) {
+            }
+            let queries = open.iter().map(|lookup| lookup.query.clone()).collect();
+            for (lookup, finding) in open.into_iter().zip(scan(top, queries).await?) {
                 lookup.state = lookup.advance(top, finding);
             }
         }

@@ -137,7 +137,13 @@ fn decompress<'a>(mut body: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     })
 }
 
-fn scan(body: &mut Body, queries: &[Query]) -> Result<Vec<Finding>, Stop> {
+/// Scans a layer that is at hand.
+#[cfg(any(test, fuzzing))]
+pub fn scan_bytes(layer: &[u8], queries: &[Query]) -> Result<Vec<Finding>> {
+    scan(layer, queries).map_err(|error| Fault::Corrupt.because(error))
+}
+
+fn scan(body: impl Read, queries: &[Query]) -> Result<Vec<Finding>, Stop> {
     let mut findings = vec![Finding::default(); queries.len()];
     for entry in tar::Archive::new(decompress(body)?).entries()? {
         let mut entry = entry?;

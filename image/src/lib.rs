@@ -7,6 +7,8 @@ mod auth;
 mod error;
 mod extract;
 mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hosts;
 mod http;
 mod layer;

@@ -8,6 +8,7 @@
 
 mod agents;
 mod audit;
+pub mod bench;
 mod cache;
 mod cluster;
 pub mod compare;

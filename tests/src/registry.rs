@@ -15,6 +15,7 @@ pub const REGISTRY_NAME: &str = "registry.test";
 pub const REGISTRY_USER: &str = "testbed";
 /// The password of a registry with a login.
 pub const REGISTRY_PASSWORD: &str = "registry-password";
+const STORAGE: &str = "storage/docker/registry/v2";
 const PASSWORD_BCRYPT: &str = "$2b$04$abcdefghijklmnopqrstuuvMfIFKvu0UMo4ROgipiW53f9qa5YK3q";
 
 /// The testbed's registry, on port 443.
@@ -129,6 +130,18 @@ impl Registry {
             self.send(self.client.put(url(to)).header("content-type", kind).body(manifest))
         };
         copy().must(format_args!("copy {repository}:{from}"));
+    }
+
+    /// Where a blob or a manifest lies on its disk.
+    pub(crate) fn blob_path(&self, digest: Digest) -> PathBuf {
+        self.directory.join(format!("{STORAGE}/blobs/sha256/{digest:.2}/{digest}/data"))
+    }
+
+    /// The manifest that was pushed as `reference`.
+    pub(crate) fn manifest_of(&self, reference: &str) -> Digest {
+        let path = reference.trim_start_matches(REGISTRY_NAME).replace(':', "/_manifests/tags/");
+        let link = fs::read_to_string(self.directory.join(format!("{STORAGE}/repositories{path}/current/link")));
+        link.must(format_args!("find {reference}")).parse().must("read a digest")
     }
 
     fn send(&self, request: RequestBuilder) -> Result<Response> {

@@ -2,6 +2,7 @@
 
 mod cuts;
 mod dice;
+mod endurance;
 mod kills;
 pub mod rotation;
 mod series;
@@ -23,6 +24,9 @@ pub struct Settings {
     /// How many power cuts have to land inside an apply
     #[arg(long, default_value_t = 25)]
     cuts: u32,
+    /// How many applies the endurance has
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(400..))]
+    applies: u32,
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
@@ -36,6 +40,7 @@ enum Part {
     Kills,
     Cuts,
     Rotation,
+    Endurance,
 }
 
 /// Runs the parts that `settings` asks for, one after the other.
@@ -50,6 +55,7 @@ pub fn run(settings: &Settings) {
         let run = match part {
             Part::Kills => kills::run,
             Part::Cuts => cuts::run,
+            Part::Endurance => endurance::run,
             Part::Rotation => rotation::run,
         };
         // A testbed keeps the thread that started it in its network.

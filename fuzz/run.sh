@@ -1,0 +1,39 @@
+#!/bin/bash
+# Fuzzes the parsers $2..., or all, for $1 seconds each and side by side. Findings go to target/fuzz/findings.
+set -euo pipefail
+cd "$(dirname "$0")"
+seconds=$1
+shift
+(($#)) || set -- yaml durations references challenges layers
+out=$(cd .. && pwd)/target/fuzz
+host=$(rustc --print host-tuple)
+
+# The versions that ship.
+cp ../Cargo.lock .
+coverage=(level=3 inline-8bit-counters pc-table trace-compares)
+RUSTFLAGS="--cfg fuzzing -Cpasses=sancov-module ${coverage[*]/#/-Cllvm-args=-sanitizer-coverage-}" \
+    cargo build --target "$host" --target-dir "$out"
+
+cd "$out"
+mkdir -p findings corpus/{yaml,durations,references,challenges,layers}
+cp ../../examples/*.yaml corpus/yaml
+printf '{a: &x [1, "b\\n", yes], <<: {c: *x}, d: !t 0644}' >corpus/yaml/flow
+printf '1h2.5m3µs' >corpus/durations/seed
+printf '[::1]:5000/a/b_c:v1@sha256:%064d' 0 >corpus/references/seed
+printf 'Bearer realm="https://a/b",service=c, scope="d,e"' >corpus/challenges/seed
+printf 'fa/b\nsa/c>b\n\nha/b>c\nfc\nfa/.wh.d\nda\n' >corpus/layers/entries
+tar -C ../../examples -cf corpus/layers/plain --transform='s|.*|a/b|' --blocking-factor=1 policy.yaml
+gzip -c corpus/layers/plain >corpus/layers/gzip
+
+declare -A runs
+for parser; do
+    PARSER=$parser "$host/debug/fuzz" "corpus/$parser" -max_total_time="$seconds" -max_len=4096 -timeout=20 \
+        -artifact_prefix="findings/$parser-" &>"$parser.log" &
+    runs[$parser]=$!
+done
+status=0
+for parser; do
+    wait "${runs[$parser]}" || status=1
+    echo "$parser: $(grep -E -A2 '^Done|panicked|^SUMMARY' "$parser.log")"
+done
+exit $status

@@ -1,0 +1,78 @@
+//! How our agent's cost grows with its config and with its cluster.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+
+use super::{
+    Settings, payload,
+    results::Results,
+    subject::{AGENT, Side, Subject},
+};
+use crate::{Machine, Must, NodeKind, Testbed, agent_user};
+
+/// The larger one nearly fills a Secret.
+const FILES: [usize; 2] = [500, 5000];
+const CROWD: usize = 5000;
+/// The agent's slowest regular request comes once in this time.
+const WINDOW: Duration = Duration::from_secs(60);
+
+pub fn run(ours: &Side, settings: &Settings, results: &Results) {
+    // Otherwise it would spend both cores on 5,000 Nodes that never report.
+    let testbed = Testbed::builder().controller_manager_flag("--controllers=-nodelifecycle,-ttl").start();
+    let osc = testbed.minimal_osc(NodeKind::Container);
+    for (run, count) in (0..settings.runs).flat_map(|run| FILES.map(|count| (run, count))) {
+        let mut subject = Subject::prepare(&testbed, ours, &format!("growth-{count}-{run}"), &osc);
+        subject.join();
+        payload::add_files(&mut subject.osc, "/etc/many", count);
+        subject.forget_peak();
+        results.add_detail(&format!("growth_time_{count}_files"), "s", subject.time_apply());
+        results.add_detail(&format!("growth_peak_{count}_files"), "MiB", subject.memory("VmHWM"));
+        testbed.kubectl(&["delete", "node", subject.node.name()]).success();
+    }
+
+    let subject = Subject::prepare(&testbed, ours, "traffic", &osc);
+    subject.join();
+    std::thread::sleep(Duration::from_secs(5));
+    traffic(&subject, "alone", results, || std::thread::sleep(WINDOW));
+    let nodes = Api::<Node>::all(testbed.client());
+    let write = async |number: usize| {
+        let name = format!("other-{}", number % CROWD);
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"n": number.to_string()}}});
+        nodes.patch(&name, &PatchParams::apply("bench"), &Patch::Apply(node)).await.map(drop)
+    };
+    testbed.block_on(stream::iter(0..CROWD).map(write).buffer_unordered(8).try_collect::<()>()).must("create Nodes");
+    traffic(&subject, "in_a_crowd", results, || {
+        let changes = async {
+            let changes = stream::iter(CROWD..).map(write).buffer_unordered(2).take_until(tokio::time::sleep(WINDOW));
+            changes.try_fold(0, async |count, ()| Ok(count + 1)).await
+        };
+        results.add_detail(
+            "traffic_changes_to_5000_nodes",
+            "changes",
+            testbed.block_on(changes).must("change Nodes").into(),
+        );
+    });
+}
+
+fn traffic(subject: &Subject, name: &str, results: &Results, meanwhile: impl FnOnce()) {
+    let bytes = || {
+        let sockets = subject.node.sh(&format!("ss -tinpOH | grep 'pid={},'", subject.node.main_pid(AGENT)));
+        let counts =
+            sockets.split(' ').filter_map(|it| it.strip_prefix("bytes_received:").or(it.strip_prefix("bytes_sent:")));
+        counts.map(|count| count.parse::<f64>().must("read a count")).sum::<f64>()
+    };
+    let (before, start) = (bytes(), Timestamp::now());
+    meanwhile();
+    results.add_detail(&format!("traffic_bytes_{name}"), "bytes", bytes() - before);
+    let requests = subject.testbed.requests(&agent_user(subject.node.name()));
+    let count = requests.iter().filter(|it| (start..start + WINDOW).contains(&it.time)).count();
+    results.add_detail(&format!("traffic_requests_{name}"), "requests", count as f64);
+}

@@ -1,0 +1,69 @@
+//! An ordinary life with the worker fixture: a join, ten changes, and rest.
+
+use std::{thread::sleep, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{
+    Settings, floors,
+    results::{Results, median},
+    subject::{AGENT, Side, Subject},
+    turns,
+};
+use crate::{Machine, NodeKind, Testbed, agent_user};
+
+pub const APP: &str = "app.service";
+pub const SETTINGS: &str = "/etc/app/settings";
+pub const SLEEPER: &str = "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=multi-user.target\n";
+const CHANGES: usize = 10;
+/// For what follows the last change, such as the reports of units that it restarted.
+const SETTLING: Duration = Duration::from_secs(10);
+
+pub struct Idle<'a>(Vec<Subject<'a>>);
+
+pub fn begin<'a>(testbed: &'a Testbed, sides: &'a [Side], settings: &Settings, results: &Results) -> Idle<'a> {
+    let mut osc = testbed.worker_osc(NodeKind::Container);
+    osc.set_file(SETTINGS, "first").set_unit(APP, SLEEPER, &[SETTINGS]);
+    let live = |(run, side): (u8, &'a Side)| {
+        let mut subject = Subject::prepare(testbed, side, &format!("life-{}-{run}", side.name), &osc);
+        results.add("join", side, subject.join());
+        let changes: Vec<_> = (0..CHANGES).map(|number| change(&mut subject, number)).collect();
+        results.add("change", side, median(&changes) * 1e3);
+        if side.is_ours() {
+            results.add_detail("join_floor", "s", floors::join(&subject, run));
+            results.add_detail("change_floor", "ms", floors::change(&subject) * 1e3);
+        }
+        subject
+    };
+    Idle(turns(sides, settings).map(live).collect())
+}
+
+/// The seconds from the Secret's write to the start of the unit's new process.
+fn change(subject: &mut Subject, number: usize) -> f64 {
+    sleep(Duration::from_millis(200));
+    subject.osc.set_file(SETTINGS, number.to_string());
+    let before = subject.unit_time(APP, "ExecMainStart");
+    let (written, _) = subject.apply();
+    let started = subject.unit_time(APP, "ExecMainStart");
+    assert!(started > before && subject.node.read(SETTINGS) == Some(number.to_string()), "the change did not arrive");
+    started - written
+}
+
+impl Idle<'_> {
+    /// All nodes rest at the same time.
+    pub fn measure(self, settings: &Settings, results: &Results) {
+        sleep(SETTLING);
+        let look = |it: &Subject| (it.node.main_pid(AGENT), it.cpu_time(), Timestamp::now());
+        let before: Vec<_> = self.0.iter().map(look).collect();
+        for (subject, (pid, cpu_time, start)) in self.0.iter().zip(before) {
+            let end = start + Duration::from_secs(settings.idle);
+            sleep(end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            results.add("idle_cpu", subject.side, (subject.cpu_time() - cpu_time) * 1e3);
+            results.add("idle_memory", subject.side, subject.memory("VmRSS"));
+            assert_eq!(subject.node.main_pid(AGENT), pid, "the agent restarted while it was idle");
+            let requests = subject.testbed.requests(&agent_user(subject.node.name()));
+            let count = requests.iter().filter(|it| (start..end).contains(&it.time)).count();
+            results.add("idle_requests", subject.side, count as f64);
+        }
+    }
+}
