@@ -11,7 +11,7 @@ use systemd::Systemd;
 use tokio::sync::{Mutex, Notify, watch};
 
 use crate::{
-    apply::{go_agent, plan::Repairs, store::Store},
+    apply::{plan::Repairs, store::Store},
     cluster::{Api, NodeView, SecretView, credentials, events::Recorder, stored},
     config::Config,
 };
@@ -110,9 +110,7 @@ impl Context {
 }
 
 pub(crate) fn load_config(root: &Root, dir: &Path) -> Result<(PathBuf, Config)> {
-    let ledger = Store::of(root)?.ledger()?.filter(|_| !go_agent::has_been_here(root));
-    let named = ledger.as_ref().and_then(|ledger| ledger.state.agent_config(dir));
-    let (file, mut config) = Config::load(root, dir, named)?;
+    let (file, mut config) = Store::of(root)?.ledger()?.unwrap_or_default().agent_config(root, dir)?;
     if let Some(path) = std::env::var_os("KUBECONFIG").filter(|path| !path.is_empty()) {
         config.kubeconfig = Some(path.into());
     }

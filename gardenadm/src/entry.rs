@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use agent::cluster::{Access, Api, Identity, Token, objects::CertificateSigningRequest};
+use agent::cluster::{Access, Api, Identity, Token, objects::CertificateSigningRequest, request_spec};
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use host::retry::Retry;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use rcgen::KeyPair;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -34,16 +34,8 @@ pub fn token_access(address: &str, flag: &str, token: &str, ca_base64: &str) -> 
 
 /// Trades the token for gardenadm's own certificate, which only Gardener grants. Its key never leaves memory.
 pub async fn certified_access(with_token: &Api, host_name: &str) -> Result<Access> {
-    let (key, mut subject) = (KeyPair::generate()?, CertificateParams::default());
-    subject.distinguished_name = DistinguishedName::new();
-    subject.distinguished_name.push(DnType::OrganizationName, "gardener.cloud:system:shoots");
-    subject.distinguished_name.push(DnType::CommonName, format!("gardener.cloud:gardenadm:shoot:{host_name}"));
-    let spec = json!({
-        "request": BASE64_STANDARD.encode(subject.serialize_request(&key)?.pem()?),
-        "signerName": "kubernetes.io/kube-apiserver-client",
-        "usages": ["digital signature", "key encipherment", "client auth"],
-        "expirationSeconds": LIFETIME.as_secs(),
-    });
+    let (key, user) = (KeyPair::generate()?, format!("gardener.cloud:gardenadm:shoot:{host_name}"));
+    let spec = request_spec(&key, "gardener.cloud:system:shoots", &user, LIFETIME)?;
     let request = json!({"metadata": {"generateName": "gardenadm-csr-"}, "spec": spec});
     let created = with_token.create::<CertificateSigningRequest>(&request).await;
     let name = created.context("cannot request a certificate")?.metadata.name;

@@ -2,16 +2,9 @@
 
 use std::io::{self, Write};
 
+pub use agent::cli::output::Format;
 use anyhow::{Context, Result};
 use host::logging::one_line;
-
-/// The form of a report.
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
-pub enum Format {
-    #[default]
-    Text,
-    Json,
-}
 
 /// Prints a result. A reader that has left, as `head` does, is no failure.
 pub fn result(text: &str) -> Result<()> {

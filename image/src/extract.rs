@@ -24,6 +24,12 @@ const MAX_LINKS: usize = 40;
 /// The search for all wanted files of one image.
 pub struct Lookups(Vec<Search>);
 
+pub enum Step {
+    /// The layer with this number, counted from the top, has to be scanned.
+    Ask(usize, Vec<Query>),
+    Done(Vec<Digest>),
+}
+
 struct Search {
     name: String,
     lookup: Lookup,
@@ -65,33 +71,40 @@ impl Lookups {
     }
 
     /// Fills the outputs, and returns their digests.
-    pub async fn run(self, registry: &mut Registry<'_>, layers: &[Layer]) -> Result<Vec<Digest>> {
-        self.walk(layers.len(), async |at, queries| registry.fetch(&Scan { layer: &layers[at], queries }).await).await
-    }
-
-    /// `scan` asks the layer with this number, counted from the top.
-    pub async fn walk(
-        mut self,
-        layers: usize,
-        mut scan: impl AsyncFnMut(usize, Vec<Query>) -> Result<Vec<Finding>>,
-    ) -> Result<Vec<Digest>> {
+    pub async fn run(mut self, registry: &mut Registry<'_>, layers: &[Layer]) -> Result<Vec<Digest>> {
         loop {
-            let digests = self.0.iter_mut().map(Search::outcome).collect::<Result<Vec<_>>>()?;
-            let mut open: Vec<_> =
-                self.0.iter_mut().flat_map(|search| search.fallback.iter_mut().chain([&mut search.lookup])).collect();
-            let Some(top) = open.iter().filter_map(|lookup| lookup.layer()).min() else {
-                return Ok(digests.into_iter().flatten().collect());
-            };
-            open.retain(|lookup| lookup.layer() == Some(top));
-            if top >= layers {
-                open.into_iter().for_each(|lookup| lookup.state = State::Absent);
-                continue;
-            }
-            let queries = open.iter().map(|lookup| lookup.query.clone()).collect();
-            for (lookup, finding) in open.into_iter().zip(scan(top, queries).await?) {
-                lookup.state = lookup.advance(top, finding);
+            match self.next(layers.len())? {
+                Step::Done(digests) => return Ok(digests),
+                Step::Ask(at, queries) => self.learn(at, registry.fetch(&Scan { layer: &layers[at], queries }).await?),
             }
         }
+    }
+
+    /// What to do next, in an image with this many layers.
+    pub fn next(&mut self, layers: usize) -> Result<Step> {
+        loop {
+            let digests = self.0.iter_mut().map(Search::outcome).collect::<Result<Vec<_>>>()?;
+            match self.all().filter_map(|lookup| lookup.layer()).min() {
+                None => return Ok(Step::Done(digests.into_iter().flatten().collect())),
+                Some(top) if top >= layers => self.asking(top).for_each(|lookup| lookup.state = State::Absent),
+                Some(top) => return Ok(Step::Ask(top, self.asking(top).map(|lookup| lookup.query.clone()).collect())),
+            }
+        }
+    }
+
+    /// Takes the answers to a [`Step::Ask`].
+    pub fn learn(&mut self, layer: usize, findings: Vec<Finding>) {
+        for (lookup, finding) in self.asking(layer).zip(findings) {
+            lookup.state = lookup.advance(layer, finding);
+        }
+    }
+
+    fn asking(&mut self, layer: usize) -> impl Iterator<Item = &mut Lookup> {
+        self.all().filter(move |lookup| lookup.layer() == Some(layer))
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Lookup> {
+        self.0.iter_mut().flat_map(|search| search.fallback.iter_mut().chain([&mut search.lookup]))
     }
 }
 

@@ -7,7 +7,13 @@ use std::fs;
 use host::Digest;
 use tar::{EntryType, Header};
 
-use crate::{Reference, Wanted, auth::bearer_parameters, extract::Lookups, layer, output::Outputs};
+use crate::{
+    Reference, Wanted,
+    auth::bearer_parameters,
+    extract::{Lookups, Step},
+    layer,
+    output::Outputs,
+};
 
 /// What is printed of a reference reads back as it, and cannot leave its place in a URL.
 pub fn reference(bytes: &[u8]) {
@@ -57,9 +63,13 @@ fn archive(lines: &str) -> Vec<u8> {
 fn walk(layers: &[Vec<u8>]) -> Option<Vec<u8>> {
     let destination = format!("/dev/shm/fuzzed-{}-{:?}", std::process::id(), std::thread::current().id()).into();
     let (wanted, mut outputs) = ([Wanted { path_in_image: "/a/b".into(), destination }], Outputs::default());
-    let scan = async |at: usize, queries: Vec<_>| layer::scan_bytes(&layers[at], &queries);
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let digests = runtime.block_on(Lookups::new(&wanted, &mut outputs).unwrap().walk(layers.len(), scan)).ok()?;
+    let mut lookups = Lookups::new(&wanted, &mut outputs).unwrap();
+    let digests = loop {
+        match lookups.next(layers.len()).ok()? {
+            Step::Done(digests) => break digests,
+            Step::Ask(at, queries) => lookups.learn(at, layer::scan_bytes(&layers[at], &queries).ok()?),
+        }
+    };
     let found = fs::read(&wanted[0].destination).unwrap();
     assert_eq!(digests, [Digest::of(&found)]);
     Some(found)
@@ -68,6 +78,8 @@ fn walk(layers: &[Vec<u8>]) -> Option<Vec<u8>> {
 #[test]
 fn the_checks_hold_for_ordinary_input_and_all_findings() {
     reference(b"[::1]:5000/a/b_c:v1");
+    // It outgrows the limit when it gets its `library/`.
+    reference(&[b'a'; 255]);
     challenge(b"Bearer realm=\"https://a/b\",service=c");
     layers(b"fa/b>text");
     assert_eq!(walk(&[archive("sa/b>../c"), archive("fc>text")]).unwrap(), b"text");

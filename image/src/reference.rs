@@ -47,13 +47,13 @@ impl FromStr for Reference {
         };
         require(tag.is_none_or(is_tag), "write the tag with 1 to 128 letters, digits, \"_\", \".\" and \"-\"")?;
         require(is_registry(registry), "write the registry as host or host:port")?;
-        require(repository.len() <= MAX_NAME, "shorten the repository to 255 characters")?;
         require(
             repository.split('/').all(is_component),
             "write the repository in lower-case letters and digits, with \"/\", \".\", \"_\" or \"-\" between them",
         )?;
         let library = if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
         let repository = format!("{library}{repository}");
+        require(repository.len() <= MAX_NAME, "shorten the repository to 255 characters")?;
         Ok(Self { registry: registry.to_owned(), repository, tag: tag.map(str::to_owned), digest })
     }
 }

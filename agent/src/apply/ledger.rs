@@ -1,18 +1,23 @@
 //! The ledger: what we own on this machine, and the work that we still owe it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
 
-use host::{Digest, NodePath};
+use host::{Digest, NodePath, Root};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use systemd::UnitName;
 
 use super::{
     desired::Desired,
+    go_agent,
     history::{Generation, Totals},
     in_place::Update,
     trial::{Rejected, Trial},
 };
+use crate::config::Config;
 
 /// The version of the ledger's format. Fields may be added under the same version.
 pub const FORMAT_VERSION: u32 = 1;
@@ -136,6 +141,11 @@ pub enum Verb {
 }
 
 impl Ledger {
+    /// The agent's configuration and its file: the one that this state names, unless the Go agent has been here since.
+    pub(crate) fn agent_config(&self, root: &Root, dir: &Path) -> anyhow::Result<(PathBuf, Config)> {
+        Config::load(root, dir, self.state.agent_config(dir).filter(|_| !go_agent::has_been_here(root)))
+    }
+
     /// The contents that the store has to keep.
     pub(super) fn stored_digests(&self) -> BTreeSet<Digest> {
         self.state.stored_digests().chain(self.trial.iter().flat_map(Trial::stored_digests)).collect()

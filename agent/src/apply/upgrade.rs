@@ -19,7 +19,7 @@ use super::{
     store::Store,
     trial::{Probation, Verdict, health},
 };
-use crate::{config::Config, osc::Osc, policy::Policy, probe::Probe};
+use crate::{osc::Osc, policy::Policy, probe::Probe};
 
 const REPLACED_BINARY: &str = "/opt/bin/.gardener-node-agent.replaced";
 const PERIOD: Duration = Duration::from_millis(500);
@@ -38,7 +38,12 @@ pub async fn run(root: Root, config_dir: &Path) -> Result<&'static str> {
         return Ok("This node's config brings its own agent, which stays as it is.");
     }
     let is_running = matches!(systemd.state(&agent).await?.active_state.as_str(), "active" | "activating");
-    let address = Config::load(&root, config_dir, None).ok().map(|(_, config)| config.health_address);
+    let address = store
+        .ledger()?
+        .unwrap_or_default()
+        .agent_config(&root, config_dir)
+        .ok()
+        .map(|(_, config)| config.health_address);
     let mut probe = answered_probe(address).await;
 
     let (binary, replaced) = (root.entry(layout::AGENT_BINARY)?, root.entry(REPLACED_BINARY)?);

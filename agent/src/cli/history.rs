@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{
     input,
-    output::{self, BAD, Format, GOOD, NOTABLE, QUIET, count, short},
+    output::{self, BAD, GOOD, NOTABLE, QUIET, count, short},
 };
 use crate::apply::{
     history::{Generation, Kind, Outcome},
@@ -17,23 +17,13 @@ use crate::apply::{
 
 const FORMAT_VERSION: u32 = 1;
 
-#[derive(Debug, clap::Args)]
-pub struct Arguments {
-    /// Read this directory
-    #[arg(long, value_name = "DIR", default_value = "/")]
-    root: PathBuf,
-    /// The form of the report
-    #[arg(short, long, value_enum, default_value_t)]
-    output: Format,
-}
-
 #[derive(Serialize)]
 struct History {
     version: u32,
     generations: Vec<Generation>,
 }
 
-pub fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode> {
+pub fn run(arguments: &input::Inspection, config_dir: PathBuf) -> Result<ExitCode> {
     let root = input::existing_directory(&arguments.root, config_dir)?.root;
     let ledger = input::ledger(&root)?;
     ensure!(ledger.is_some() || Store::of(&root)?.stamp().is_none(), input::UNUSABLE_LEDGER);

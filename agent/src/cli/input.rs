@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use host::Root;
 
-use super::output;
+use super::output::{self, Format};
 use crate::{
     apply::{
         Machine,
@@ -25,6 +25,17 @@ const READ_LIMIT: u64 = 32 << 20;
 
 pub(super) const UNUSABLE_LEDGER: &str =
     "the ledger is damaged, or of another version: restart the agent, which rebuilds it";
+
+/// The flags of the commands that only look at a machine.
+#[derive(Debug, clap::Args)]
+pub(super) struct Inspection {
+    /// Read this directory, with no systemd
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    pub root: PathBuf,
+    /// The form of the report
+    #[arg(short, long, value_enum, default_value_t)]
+    pub output: Format,
+}
 
 /// The bytes of a file, or of standard input for `-`.
 pub fn read(file: &Path) -> Result<Vec<u8>> {

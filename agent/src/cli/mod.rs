@@ -60,9 +60,9 @@ enum Command {
     /// Apply a config to a directory, or to this machine
     Apply(apply::Arguments),
     /// Show what is applied, what is pending and what needs attention; exits with 2 if anything does
-    Status(status::Arguments),
+    Status(input::Inspection),
     /// List the last applies, repairs and rollbacks
-    History(history::Arguments),
+    History(input::Inspection),
     /// Try all that the agent depends on, and give the cure for each failure; exits with 2 if there is one
     Doctor(doctor::Arguments),
     /// Watch over a self-update; the agent starts this by itself

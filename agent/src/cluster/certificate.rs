@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use host::{Digest, Root, layout, progress::Progress, retry::Retry};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PKCS_ECDSA_P256_SHA256};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Access, Api, ApiError, Identity, names, objects::CertificateSigningRequest, stored};
@@ -16,7 +16,7 @@ use super::{Access, Api, ApiError, Identity, names, objects::CertificateSigningR
 pub(super) const PENDING_KEY: &str = "/var/lib/gardener-node-agent/credentials/pending-key.pem";
 /// The topic of the progress report.
 pub(super) const TOPIC: &str = "credentials";
-const LIFETIME_SECONDS: u32 = 30 * 24 * 60 * 60;
+const LIFETIME: Duration = Duration::from_hours(30 * 24);
 const APPROVAL_DEADLINE: Duration = Duration::from_secs(15 * 60);
 /// An approver that answers within this time is not worth a line on the console.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -93,22 +93,24 @@ fn pending_key(root: &Root, in_use: Option<&Identity>) -> Result<KeyPair> {
     Ok(key)
 }
 
-/// Creates without looking first: the authorizer forbids reading a request that does not exist.
-async fn submit(api: &Api, name: &str, user: &str, key: &KeyPair) -> Result<()> {
+/// The `spec` of a request for a client certificate.
+pub fn request_spec(key: &KeyPair, group: &str, user: &str, lifetime: Duration) -> Result<Value> {
     let mut subject = CertificateParams::default();
     subject.distinguished_name = DistinguishedName::new();
-    subject.distinguished_name.push(DnType::OrganizationName, names::GROUP);
+    subject.distinguished_name.push(DnType::OrganizationName, group);
     subject.distinguished_name.push(DnType::CommonName, user);
     let pem = subject.serialize_request(key).and_then(|request| request.pem()).context("cannot sign the request")?;
-    let request = json!({
-        "metadata": {"name": name},
-        "spec": {
-            "request": BASE64_STANDARD.encode(pem),
-            "signerName": "kubernetes.io/kube-apiserver-client",
-            "usages": ["digital signature", "key encipherment", "client auth"],
-            "expirationSeconds": LIFETIME_SECONDS,
-        },
-    });
+    Ok(json!({
+        "request": BASE64_STANDARD.encode(pem),
+        "signerName": "kubernetes.io/kube-apiserver-client",
+        "usages": ["digital signature", "key encipherment", "client auth"],
+        "expirationSeconds": lifetime.as_secs(),
+    }))
+}
+
+/// Creates without looking first: the authorizer forbids reading a request that does not exist.
+async fn submit(api: &Api, name: &str, user: &str, key: &KeyPair) -> Result<()> {
+    let request = json!({"metadata": {"name": name}, "spec": request_spec(key, names::GROUP, user, LIFETIME)?});
     match api.create::<CertificateSigningRequest>(&request).await {
         Ok(_) => tracing::info!(request = name, user, "Requested a certificate"),
         Err(ApiError::Conflict(_)) => {}

@@ -21,6 +21,7 @@ pub mod watch;
 
 pub use access::{Access, Identity, Token};
 pub use api::{Api, Selector, escape};
+pub use certificate::request_spec;
 pub use conditions::set_condition;
 pub(crate) use connection::proxy;
 pub use error::ApiError;

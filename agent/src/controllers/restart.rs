@@ -49,13 +49,19 @@ pub async fn run(mut context: Context) -> Result<()> {
         }
         remove_annotation(&mut context, &list).await?;
         if names.iter().any(|name| name == agent.as_str()) {
-            tracing::info!(cause = RESTART_SERVICES, "Restarting");
             context.events.normal(CONTROLLER, REASON, ACTION, &format!("The restart of {agent} begins"));
-            if let Ok(Err(error)) = timeout(OWN_RESTART_DEADLINE, restart(&context.systemd, &agent)).await {
-                tracing::warn!("Exiting instead: {error:#}");
-            }
+            restart_self(&context.systemd, RESTART_SERVICES).await;
             return Ok(());
         }
+    }
+}
+
+/// Through systemd, as a plain exit would cost the unit's `RestartSec`. If this returns, the caller has to exit.
+pub(super) async fn restart_self(systemd: &Systemd, cause: &str) {
+    tracing::info!(cause, "Restarting");
+    match systemd.restart_afresh(&UnitName::agent()).await {
+        Ok(_) => sleep(OWN_RESTART_DEADLINE).await,
+        Err(error) => tracing::warn!("Exiting instead: {error:#}"),
     }
 }
 

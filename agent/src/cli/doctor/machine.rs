@@ -25,7 +25,7 @@ const PROXY_VARIABLES: [&str; 8] =
 
 pub fn settings(root: &Root, config_dir: &Path, ledger: &Ledger) -> (Check, Option<Config>) {
     const CURE: &str = "correct the file, and the OperatingSystemConfig too if that delivers it";
-    let (file, config) = match Config::load(root, config_dir, ledger.state.agent_config(config_dir)) {
+    let (file, config) = match ledger.agent_config(root, config_dir) {
         Ok(loaded) => loaded,
         Err(error) => return (Check::new("config", Err(error), CURE), None),
     };

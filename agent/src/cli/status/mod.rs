@@ -15,7 +15,7 @@ use systemd::{Systemd, UnitName};
 use self::units::Unit;
 use super::{
     input,
-    output::{self, Format, count, short},
+    output::{self, count, short},
 };
 use crate::{
     apply::{
@@ -29,7 +29,6 @@ use crate::{
     },
     certificates::{self, Certificate},
     cluster::names::{NAMESPACE, label},
-    config::Config,
     daemon,
     policy::Policy,
 };
@@ -37,16 +36,6 @@ use crate::{
 const FORMAT_VERSION: u32 = 1;
 const NEEDS_ATTENTION: u8 = 2;
 const PROGRAMS: [&str; 2] = ["gardener-node-init", daemon::PROGRAM];
-
-#[derive(Debug, clap::Args)]
-pub struct Arguments {
-    /// Read this directory, with no systemd
-    #[arg(long, value_name = "DIR", default_value = "/")]
-    root: PathBuf,
-    /// The form of the report
-    #[arg(short, long, value_enum, default_value_t)]
-    output: Format,
-}
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -82,7 +71,7 @@ struct LastError {
     reason: String,
 }
 
-pub async fn run(arguments: &Arguments, config_dir: PathBuf) -> Result<ExitCode> {
+pub async fn run(arguments: &input::Inspection, config_dir: PathBuf) -> Result<ExitCode> {
     let mut machine = input::existing_directory(&arguments.root, config_dir)?;
     machine.systemd = machine.root.is_live().then(Systemd::system);
     let status = Status::of(&machine).await?;
@@ -135,7 +124,7 @@ impl Status {
         let Machine { root, config_dir, .. } = machine;
         let host_name = self.or_problem(input::host_name(root)).filter(|name| !name.is_empty());
         self.node_label = host_name.map(|name| format!("{}={name}", label::HOST_NAME));
-        let config = Config::load(root, config_dir, ledger.state.agent_config(config_dir)).map(|(_, config)| config);
+        let config = ledger.agent_config(root, config_dir).map(|(_, config)| config);
         // A directory may get its agent's config only when it boots.
         let config = if root.is_live() { self.or_problem(config) } else { config.ok() };
         self.secret = config.as_ref().map(|config| format!("{NAMESPACE}/{}", config.secret_name));

@@ -26,11 +26,10 @@ use crate::{
     },
     cluster::names::label,
     context::Context,
+    controllers::restart::restart_self,
 };
 
 const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
-/// If systemd has not stopped us by then, we exit, and it starts us again.
-const RESTART_DEADLINE: Duration = Duration::from_secs(10);
 /// How soon we notice an `apply --live`, also one that was killed half way.
 const LEDGER_CHECK: Duration = Duration::from_secs(3);
 
@@ -88,7 +87,10 @@ pub async fn run(context: Context, standing: Sender<Standing>, turn: Receiver<Op
         };
         host::startup::release_memory();
         let again = match next {
-            Next::Restart(cause) => return worker.restart(&cause).await,
+            Next::Restart(cause) => {
+                restart_self(&worker.context.systemd, &cause).await;
+                return Ok(());
+            }
             Next::Retry => Some(Instant::now() + retry.delay()),
             Next::Poll => Some(Instant::now() + poll.delay()),
             Next::Rest => None,
@@ -227,17 +229,6 @@ impl Worker {
             }
         }
         Ok(true)
-    }
-
-    /// Through systemd, as a plain exit would cost the unit's `RestartSec`.
-    async fn restart(&self, cause: &str) -> Result<()> {
-        tracing::info!(cause, "Restarting");
-        let (systemd, agent) = (&self.context.systemd, UnitName::agent());
-        match async { systemd.reset_failed(&agent).await.and(systemd.restart(&agent).await) }.await {
-            Ok(_) => tokio::time::sleep(RESTART_DEADLINE).await,
-            Err(error) => tracing::warn!("Exiting instead: {error:#}"),
-        }
-        Ok(())
     }
 }
 
