@@ -270,3 +270,11 @@ fn apply_needs_exactly_one_target() {
         assert!(run.code == 1 && run.output.contains(words), "{}", run.output);
     }
 }
+
+#[test]
+fn a_report_that_cannot_be_written_is_a_failure() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gardener-node-agent"));
+    let output = command.args(["validate", EXAMPLE]).stdout(fs::File::create("/dev/full").unwrap()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("cannot write to standard output"));
+}

@@ -3,15 +3,12 @@
 use std::io::{self, Write};
 
 pub use agent::cli::output::Format;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use host::logging::one_line;
 
 /// Prints a result. A reader that has left, as `head` does, is no failure.
 pub fn result(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
-    }
+    agent::cli::output::write_result(io::stdout(), text)
 }
 
 /// Prints progress or an error.

@@ -1,9 +1,12 @@
 //! Results go to standard output, progress to standard error. Colour is dropped for pipes and under `NO_COLOR`.
 
-use std::{fmt::Display, io::Write};
+use std::{
+    fmt::Display,
+    io::{ErrorKind, Write},
+};
 
 use anstyle::{AnsiColor, Style};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 
@@ -29,13 +32,20 @@ pub enum Format {
 /// Prints a report in the form asked for.
 pub fn report(format: Format, report: &(impl Serialize + Display)) -> Result<()> {
     match format {
-        Format::Text => result(report.to_string().trim_end()),
-        Format::Json => result(serde_json::to_string_pretty(report)?),
+        Format::Text => write_result(anstream::stdout(), report.to_string().trim_end()),
+        Format::Json => write_result(anstream::stdout(), &serde_json::to_string_pretty(report)?),
     }
-    Ok(())
 }
 
-/// Prints a line of the result. A reader that has left, as `head` does, is no error.
+/// Writes a result that its reader must get whole. A reader that has left, as `head` does, is no error.
+pub fn write_result(mut stdout: impl Write, text: &str) -> Result<()> {
+    match writeln!(stdout, "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Prints a line whose loss is no failure.
 pub fn result(line: impl Display) {
     let _ = writeln!(anstream::stdout(), "{line}");
 }
