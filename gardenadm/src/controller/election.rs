@@ -10,11 +10,12 @@ use anyhow::Result;
 use host::retry::Retry;
 use jiff::Timestamp;
 use serde_json::json;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 const LEASE_SECONDS: u8 = 15;
-/// A leader that cannot renew stops well before another may start.
-const RENEWAL_DEADLINE: Duration = Duration::from_secs(8);
+/// From the start of a leader's last claim to its stop, which is before another may start.
+const TERM: Duration = Duration::from_secs(12);
+const CALL_DEADLINE: Duration = Duration::from_secs(5);
 const PERIOD: Duration = Duration::from_secs(3);
 
 pub struct Election {
@@ -26,11 +27,17 @@ pub struct Election {
     pub is_leader: Cell<bool>,
 }
 
+enum Claim {
+    Held { until: Instant },
+    Lost,
+    Unknown,
+}
+
 impl Election {
     pub fn new(api: &Api, lease: &'static str) -> Result<Self> {
         let identity = format!("{}_{}", host::startup::host_name()?, std::process::id());
         Ok(Self {
-            api: api.within(RENEWAL_DEADLINE),
+            api: api.within(CALL_DEADLINE),
             identity,
             lease,
             is_connected: false.into(),
@@ -42,15 +49,23 @@ impl Election {
     pub async fn lead(&self, work: impl AsyncFn() -> Infallible) -> Infallible {
         let (mut pause, mut seen) = (Retry::new(PERIOD, PERIOD), None);
         loop {
-            while !self.claim(&mut seen).await {
+            let Claim::Held { mut until } = self.claim(&mut seen).await else {
                 pause.wait().await;
-            }
+                continue;
+            };
             tracing::info!(identity = self.identity, lease = self.lease, "Leading");
             self.is_leader.set(true);
             let renew = async {
-                pause.wait().await;
-                while timeout(RENEWAL_DEADLINE, self.claim(&mut seen)).await == Ok(true) {
-                    pause.wait().await;
+                loop {
+                    let next = async {
+                        pause.wait().await;
+                        self.claim(&mut seen).await
+                    };
+                    match timeout_at(until, next).await {
+                        Ok(Claim::Held { until: later }) => until = later,
+                        Ok(Claim::Unknown) => {}
+                        Ok(Claim::Lost) | Err(_) => break,
+                    }
                 }
             };
             tokio::select! { never = work() => match never {}, () = renew => {} }
@@ -69,13 +84,18 @@ impl Election {
         }
     }
 
-    async fn claim(&self, seen: &mut Option<(LeaseSpec, Instant)>) -> bool {
-        let claimed = match self.take(seen).await {
-            Err(ApiError::Conflict(_)) => Ok(false),
-            other => other,
+    async fn claim(&self, seen: &mut Option<(LeaseSpec, Instant)>) -> Claim {
+        let until = Instant::now() + TERM;
+        let claim = match self.take(seen).await {
+            Ok(true) => Claim::Held { until },
+            Ok(false) | Err(ApiError::Conflict(_)) => Claim::Lost,
+            Err(error) => {
+                tracing::warn!("Cannot take the Lease {}: {error}", self.lease);
+                Claim::Unknown
+            }
         };
-        self.is_connected.set(claimed.is_ok());
-        claimed.inspect_err(|error| tracing::warn!("Cannot take the Lease {}: {error}", self.lease)).unwrap_or(false)
+        self.is_connected.set(!matches!(claim, Claim::Unknown));
+        claim
     }
 
     /// `seen` is another's claim, and since when it has stood unchanged.

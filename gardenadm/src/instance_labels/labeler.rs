@@ -50,6 +50,11 @@ impl State {
     pub fn is_failure(self) -> bool {
         self >= Self::TooManyLabels
     }
+
+    /// The others would fail the same way until somebody changes the Node or the instance.
+    pub fn may_pass(self) -> bool {
+        matches!(self, Self::InstanceGone | Self::Forbidden | Self::Failed)
+    }
 }
 
 impl<'a> Labeler<'a> {

@@ -17,7 +17,20 @@ pub struct Metrics {
     forbidden_values: Cell<usize>,
 }
 
+/// When it is dropped, the Nodes are another process's to count.
+pub(super) struct Leading<'a>(&'a Metrics);
+
+impl Drop for Leading<'_> {
+    fn drop(&mut self) {
+        self.0.nodes.take();
+    }
+}
+
 impl Metrics {
+    pub(super) fn lead(&self) -> Leading<'_> {
+        Leading(self)
+    }
+
     pub(super) fn set_nodes(&self, states: impl Iterator<Item = State>) {
         let mut nodes = self.nodes.borrow_mut();
         nodes.values_mut().for_each(|count| *count = 0);

@@ -74,9 +74,10 @@ struct Visit {
     again: Option<Instant>,
 }
 
-/// Visits each Node when it is new, when its wishes change, and after a failure.
+/// Visits each Node when it is new, when its wishes change, and after a failure that may pass.
 pub async fn keep_labelling(labeler: &Labeler<'_>) -> Infallible {
     let (view, progress) = (Sender::new(Matches::<CloudNode>::Unknown), Progress::unpublished("gardenadm"));
+    let _leading = labeler.metrics.lead();
     let work = async {
         let (mut seen, mut visits) = (view.subscribe(), BTreeMap::<String, Visit>::new());
         loop {
@@ -101,7 +102,7 @@ pub async fn keep_labelling(labeler: &Labeler<'_>) -> Infallible {
             let mut done = stream::iter(due).map(visit).buffer_unordered(PARALLEL);
             while let Some((row, node, wish, mut retry)) = done.next().await {
                 row.log();
-                let again = row.state.is_failure().then(|| Instant::now() + retry.delay());
+                let again = row.state.may_pass().then(|| Instant::now() + retry.delay());
                 visits.insert(node.metadata().uid.clone(), Visit { wish, state: row.state, retry, again });
             }
             labeler.metrics.set_nodes(visits.values().map(|visit| visit.state));

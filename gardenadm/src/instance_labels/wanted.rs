@@ -20,12 +20,25 @@ pub type Labels = BTreeMap<String, String>;
 pub struct CloudNode {
     metadata: Metadata,
     spec: Spec,
+    status: Status,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
 struct Spec {
     #[serde(default, rename = "providerID")]
     provider_id: String,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+struct Status {
+    #[serde(default, rename = "nodeInfo")]
+    system: System,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+struct System {
+    #[serde(default, rename = "bootID")]
+    boot_id: String,
 }
 
 impl Resource for CloudNode {
@@ -39,6 +52,8 @@ impl Resource for CloudNode {
 #[derive(Debug, PartialEq)]
 pub struct Wanted {
     pub instance: Instance,
+    /// An instance that is made anew keeps its name and its Node, but not its labels.
+    boot_id: String,
     pub labels: Labels,
     /// The Node's labels whose values Compute Engine forbids, as `key=value`.
     pub forbidden: Vec<String>,
@@ -59,7 +74,8 @@ impl Wanted {
         if !gates.is_empty() && gates.iter().all(|gate| node.label(gate).is_none()) {
             return Err((State::Waiting, format!("it has no label {} yet", gates.join(" or "))));
         }
-        let mut wanted = Self { instance: Instance::of(node, settings)?, labels: Labels::new(), forbidden: Vec::new() };
+        let (instance, boot_id) = (Instance::of(node, settings)?, node.status.system.boot_id.clone());
+        let mut wanted = Self { instance, boot_id, labels: Labels::new(), forbidden: Vec::new() };
         for (from, to) in &settings.labels {
             match node.label(from) {
                 Some(value) if is_value(value) => drop(wanted.labels.entry(to.clone()).or_insert_with(|| value.into())),
@@ -74,7 +90,7 @@ impl Wanted {
     pub fn marker(&self) -> String {
         let Instance { zone, name } = &self.instance;
         let pairs: String = self.labels.iter().map(|(key, value)| format!(" {key}={value}")).collect();
-        let digest = format!("{:.16}", Digest::of(format!("{zone}/{name}{pairs}")));
+        let digest = format!("{:.16}", Digest::of(format!("{zone}/{name}{pairs}{}", self.boot_id)));
         u64::from_str_radix(&digest, 16).unwrap_or_default().to_string()
     }
 }

@@ -37,6 +37,11 @@ impl Pass<'_> {
             return self.see_off(place, &live).await;
         }
         if says(&body, "ignore") {
+            // Pruning reads this from the live object, as the manifest is gone by then.
+            if says(&body, "keep-object") && !says(&live, "keep-object") && !self.dry_run {
+                self.patch_metadata(place, &live, "annotations", json!({format!("{PREFIX}keep-object"): "true"}))
+                    .await?;
+            }
             return Ok(Outcome::with(State::Applied, live));
         }
         self.preserve(&place.id, &live, &mut body).await?;
@@ -153,7 +158,9 @@ impl Pass<'_> {
 }
 
 fn may_replace(id: &Id, body: &Value, live: &Value) -> bool {
-    says(body, "delete-on-invalid-update") || (id.is("", &["ConfigMap", "Secret"]) && live["immutable"] == true)
+    let is_frozen = id.is("", &["ConfigMap", "Secret"]) && live["immutable"] == true;
+    // These two would take their content with them.
+    !id.is_definition() && !id.is_namespace() && (is_frozen || says(body, "delete-on-invalid-update"))
 }
 
 fn keep(field: &str, live: &Value, wanted: Option<&mut Value>) {

@@ -67,18 +67,22 @@ impl<'a> Discovery<'a> {
     /// The paths that list all that the deletion of a namespace would delete.
     pub async fn collections_in(&mut self, namespace: &str) -> Result<Vec<String>, ApiError> {
         let groups = self.ask("/apis").await?["groups"].as_array().into_iter().flatten();
-        let versions = groups.filter_map(|group| group["preferredVersion"]["groupVersion"].as_str());
-        let bases: Vec<_> = versions.map(|version| format!("/apis/{version}")).chain(["/api/v1".into()]).collect();
-        let mut collections = Vec::new();
-        for base in bases {
+        // A kind need not be in its group's preferred version.
+        let versions = groups.flat_map(|group| group["versions"].as_array().into_iter().flatten());
+        let bases = versions.filter_map(|version| Some(format!("/apis/{}", version["groupVersion"].as_str()?)));
+        let mut collections = BTreeMap::new();
+        for base in bases.chain(["/api/v1".into()]).collect::<Vec<_>>() {
             let can =
                 |resource: &Value, verb: &str| resource["verbs"].as_array().is_some_and(|it| it.contains(&verb.into()));
             let served = self.ask(&base).await?["resources"].as_array().into_iter().flatten();
             let stored = served.filter(|it| it["namespaced"] == true && can(it, "list") && can(it, "delete"));
-            let plurals = stored.filter_map(|it| it["name"].as_str());
-            collections.extend(plurals.map(|plural| format!("{base}/namespaces/{}/{plural}", escape(namespace))));
+            let (group, _) = base.rsplit_once('/').unwrap_or_default();
+            for plural in stored.filter_map(|it| it["name"].as_str()) {
+                let path = format!("{base}/namespaces/{}/{plural}", escape(namespace));
+                collections.entry(format!("{group}/{plural}")).or_insert(path);
+            }
         }
-        Ok(collections)
+        Ok(collections.into_values().collect())
     }
 
     async fn ask(&mut self, path: &str) -> Result<&Value, ApiError> {

@@ -3,23 +3,28 @@
 use std::collections::BTreeMap;
 
 use agent::cluster::{Api, names::NAMESPACE};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Settings, object::Id};
+use super::{Settings, object::Id, settings::Target};
 
 const FORMAT_VERSION: u32 = 1;
 const KEY: &str = "inventory.json";
+/// Annotations, so that an operator can remove them with one command.
+const SOURCE: &str = "static-manifests.gardenadm/source";
+const TARGET: &str = "static-manifests.gardenadm/target";
 
 pub struct Inventory {
     /// Each object with its Secret.
     pub entries: BTreeMap<Id, String>,
-    saved: BTreeMap<Id, String>,
+    /// The uid of the source's namespace.
+    pub source: Option<String>,
+    target: String,
+    /// The ConfigMap as it was last read or written.
+    saved: Option<Value>,
     name: String,
     origin: String,
-    /// None until the ConfigMap exists.
-    resource_version: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,10 +35,10 @@ struct Stored {
 }
 
 impl Inventory {
-    pub async fn load(api: &Api, settings: &Settings) -> Result<Self> {
+    pub async fn load(api: &Api, settings: &Settings, target: &Target) -> Result<Self> {
         let (name, origin) = (format!("static-manifests-{}", settings.name), settings.origin());
         let mut inventory =
-            Self { entries: BTreeMap::new(), saved: BTreeMap::new(), name, origin, resource_version: None };
+            Self { entries: BTreeMap::new(), source: None, target: target.name.clone(), saved: None, name, origin };
         let found = api.read_path(&inventory.path()).await.context("cannot read the inventory")?;
         let Some(map) = found else { return Ok(inventory) };
         let title = format!("the inventory {NAMESPACE}/{}", inventory.name);
@@ -48,33 +53,55 @@ impl Inventory {
             "{title} belongs to {}: give this source another name",
             stored.origin
         );
+        let marks = &map["metadata"]["annotations"];
+        if let Some(other) = settings.targets.iter().find(|it| it.name != target.name && marks[TARGET] == *it.name) {
+            let cure = inventory.cure(TARGET);
+            bail!("this cluster is the target {} too: check both kubeconfigs; if you renamed them, {cure}", other.name);
+        }
         for (secret, ids) in stored.secrets {
             inventory.entries.extend(ids.into_iter().map(|id| (id, secret.clone())));
         }
-        inventory.saved.clone_from(&inventory.entries);
-        inventory.resource_version = map["metadata"]["resourceVersion"].as_str().map(Into::into);
+        inventory.source = marks[SOURCE].as_str().filter(|it| !it.is_empty()).map(Into::into);
+        inventory.saved = Some(map);
         Ok(inventory)
+    }
+
+    /// Whether absence from the source whose namespace has this uid means anything here.
+    pub fn trust(&self, source: &str) -> Result<()> {
+        ensure!(
+            self.source.as_ref().is_none_or(|it| it == source),
+            "it came from another source, or from a namespace that was deleted since: put its Secret back; or, to prune it, {}",
+            self.cure(SOURCE)
+        );
+        Ok(())
     }
 
     /// It fails if another has written since we read.
     pub async fn save(&mut self, api: &Api) -> Result<()> {
-        if self.entries == self.saved {
-            return Ok(());
-        }
         let mut stored = Stored { version: FORMAT_VERSION, origin: self.origin.clone(), secrets: BTreeMap::new() };
         for (id, secret) in &self.entries {
             stored.secrets.entry(secret.clone()).or_default().push(id.clone());
         }
-        let metadata = json!({"name": self.name, "resourceVersion": self.resource_version});
         let data = json!({KEY: serde_json::to_string(&stored)?});
+        let marks = json!({SOURCE: self.source.as_deref().unwrap_or_default(), TARGET: self.target});
+        let is_saved = |map: &Value| {
+            map["data"] == data && [SOURCE, TARGET].iter().all(|it| map["metadata"]["annotations"][it] == marks[it])
+        };
+        if self.saved.as_ref().map_or(self.entries.is_empty(), is_saved) {
+            return Ok(());
+        }
+        let version = self.saved.as_ref().map(|map| &map["metadata"]["resourceVersion"]);
+        let metadata = json!({"name": self.name, "resourceVersion": version, "annotations": marks});
         let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
-        let (method, path) =
-            if self.resource_version.is_some() { ("PUT", self.path()) } else { ("POST", collection()) };
+        let (method, path) = if version.is_some() { ("PUT", self.path()) } else { ("POST", collection()) };
         let written =
             api.request(method, &path, "application/json", &map).await.context("cannot write the inventory")?;
-        self.resource_version = written["metadata"]["resourceVersion"].as_str().map(Into::into);
-        self.saved.clone_from(&self.entries);
+        self.saved = Some(written);
         Ok(())
+    }
+
+    fn cure(&self, annotation: &str) -> String {
+        format!("run in the target: kubectl -n {NAMESPACE} annotate configmap {} {annotation}-", self.name)
     }
 
     fn path(&self) -> String {

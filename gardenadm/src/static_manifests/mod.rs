@@ -85,6 +85,7 @@ pub async fn run(command: Command, flags: &Flags) -> Result<()> {
 /// Keeps all targets in line. Nothing happens before the source has been read once.
 pub async fn keep_in_line(api: &Api, settings: &Settings, metrics: &Metrics) -> Infallible {
     let (source, progress) = (Source::new(api, settings), Progress::unpublished("gardenadm"));
+    let _leading = metrics.lead(&progress);
     let (secrets, bundles) = (Sender::new(Matches::<Secret>::Unknown), Sender::new(None));
     let decode = async {
         let mut seen = secrets.subscribe();

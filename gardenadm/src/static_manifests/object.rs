@@ -79,9 +79,13 @@ impl Id {
         self.is("apiextensions.k8s.io", &["CustomResourceDefinition"])
     }
 
+    pub fn is_namespace(&self) -> bool {
+        self.is("", &["Namespace"])
+    }
+
     /// Whether this is the other's Namespace.
     pub fn houses(&self, other: &Self) -> bool {
-        self.is("", &["Namespace"]) && self.name == other.namespace
+        self.is_namespace() && self.name == other.namespace
     }
 
     /// The same but for the namespace, which only a cluster that answers can settle.

@@ -80,11 +80,13 @@ impl<'a> Pass<'a> {
             }
         }
         wanted.sort_by_key(|it| (it.object.id.rank(), &it.object.id.kind));
-        let (inventory, discovery) = (Inventory::load(api, source.settings).await?, Discovery::new(api));
+        let (inventory, discovery) = (Inventory::load(api, source.settings, target).await?, Discovery::new(api));
         let (placed, unplaced) = (BTreeMap::new(), Vec::new());
         let mut pass = Self { api, source, dry_run, discovery, inventory, placed, unplaced, report };
+        let source_uid = source.identify().await;
+        pass.inventory.source = pass.inventory.source.or_else(|| source_uid.as_ref().ok().cloned());
         pass.apply_all(wanted).await?;
-        pass.prune_all(bundles, has_syntax_errors).await?;
+        pass.prune_all(bundles, source_uid, has_syntax_errors).await?;
         pass.save().await
     }
 

@@ -1,7 +1,9 @@
 //! Deletes what the inventory lists and the source no longer wants. In any doubt an object stays.
 
+use std::collections::BTreeSet;
+
 use agent::cluster::ApiError;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -14,24 +16,32 @@ use super::{
 };
 
 impl Pass<'_> {
-    pub async fn prune_all(&mut self, bundles: &[Bundle], has_syntax_errors: bool) -> Result<()> {
+    pub async fn prune_all(
+        &mut self,
+        bundles: &[Bundle],
+        source_uid: Result<String>,
+        has_syntax_errors: bool,
+    ) -> Result<()> {
         let is_wanted = |id| self.placed.contains_key(id) || self.unplaced.iter().any(|it| it.object.id.resembles(id));
         let unwanted = self.inventory.entries.iter().filter(|(id, _)| !is_wanted(id));
         let mut unwanted: Vec<_> = unwanted.map(|(id, secret)| (id.clone(), secret.clone())).collect();
         unwanted.sort_by_key(|(id, _)| std::cmp::Reverse(id.rank()));
-        let doubt = match () {
-            () if unwanted.is_empty() => return Ok(()),
-            () if has_syntax_errors => Some("nothing is pruned while a document does not decode".to_owned()),
-            () => self.source.vouch().await.err().map(|error| format!("{error:#}")),
+        if unwanted.is_empty() {
+            // A source that wants all that is here has taken the old one's place.
+            self.inventory.source = source_uid.ok().or(self.inventory.source.take());
+            return Ok(());
+        }
+        let certainty = async {
+            ensure!(!has_syntax_errors, "nothing is pruned while a document does not decode");
+            self.inventory.trust(&source_uid?)?;
+            self.source.confirm(bundles).await
         };
+        let doubt = certainty.await.err().map(|error| format!("{error:#}"));
         for (id, secret) in unwanted {
-            let may_be_in = |it: &&Bundle| it.name == secret || it.objects.iter().any(|it| it.id.resembles(&id));
-            let unselectable = bundles.iter().filter(|it| it.selector.is_err()).find(may_be_in);
-            let outcome =
-                match unselectable.map(|it| format!("the Secret {} has a bad selector", it.name)).or(doubt.clone()) {
-                    Some(reason) => Ok(Outcome::new(State::Held, reason)),
-                    None => self.prune(&id).await,
-                };
+            let outcome = match self.doubt_about(&id, &secret, bundles).or(doubt.clone()) {
+                Some(reason) => Ok(Outcome::new(State::Held, reason)),
+                None => self.prune(&id).await,
+            };
             if outcome.as_ref().is_ok_and(|it| matches!(it.state, State::Deleted | State::WouldDelete | State::Ignored))
             {
                 self.inventory.entries.remove(&id);
@@ -39,6 +49,15 @@ impl Pass<'_> {
             self.note(&secret, &id, outcome).await?;
         }
         Ok(())
+    }
+
+    fn doubt_about(&self, id: &Id, secret: &str, bundles: &[Bundle]) -> Option<String> {
+        let may_be_in = |it: &&Bundle| it.name == secret || it.objects.iter().any(|it| it.id.resembles(id));
+        if let Some(bundle) = bundles.iter().filter(|it| it.selector.is_err()).find(may_be_in) {
+            return Some(format!("the Secret {} has a bad selector", bundle.name));
+        }
+        let namesake = self.unplaced.iter().find(|it| it.object.id.name == id.name)?;
+        Some(format!("{} may be this object with a misspelt kind or apiVersion", namesake.object.id))
     }
 
     async fn prune(&mut self, id: &Id) -> Result<Outcome, ApiError> {
@@ -66,20 +85,30 @@ impl Pass<'_> {
 
     /// The first object of another's that the deletion of this Namespace or definition would take along.
     async fn foreign_content(&mut self, id: &Id, live: &Value) -> Result<Option<String>, ApiError> {
-        let collections = match () {
-            () if id.is("", &["Namespace"]) => self.discovery.collections_in(&id.name).await?,
-            () if id.is_definition() => Vec::from_iter(collection_of(live)),
-            () => Vec::new(),
+        let collections = match collection_of(live) {
+            _ if id.is_namespace() => self.discovery.collections_in(&id.name).await?,
+            _ if !id.is_definition() => Vec::new(),
+            Some(collection) => vec![collection],
+            None => return Ok(Some("what it stores while it serves no version".into())),
         };
+        let (mut uids, mut foreign) = (BTreeSet::new(), Vec::new());
         for collection in collections {
             let list = self.api.read_path(&collection).await?.unwrap_or_default();
             let kind = list["kind"].as_str().unwrap_or_default().trim_end_matches("List");
-            let mut items = list["items"].as_array().into_iter().flatten();
-            if let Some(item) = items.find(|item| !self.is_ours(item) && !is_by_product(kind, &item["metadata"])) {
-                return Ok(Some(format!("{kind} {}", item["metadata"]["name"].as_str().unwrap_or_default())));
+            for item in list["items"].as_array().into_iter().flatten() {
+                let metadata = &item["metadata"];
+                let name = metadata["name"].as_str().unwrap_or_default();
+                uids.insert(metadata["uid"].to_string());
+                let is_by_product = id.is_namespace() && is_by_product(kind, name);
+                if !self.is_ours(item) && !is_by_product && metadata["deletionTimestamp"].is_null() {
+                    let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+                    foreign.push((format!("{kind} {name}"), Vec::from_iter(owners.map(|it| it["uid"].to_string()))));
+                }
             }
         }
-        Ok(None)
+        // An object whose owners are all in there is judged by them.
+        let stands_alone = |owners: &[String]| owners.is_empty() || !owners.iter().all(|it| uids.contains(it));
+        Ok(foreign.into_iter().find(|(_, owners)| stands_alone(owners)).map(|(name, _)| name))
     }
 
     /// Deletes the very object that was looked at.
@@ -118,12 +147,10 @@ fn collection_of(definition: &Value) -> Option<String> {
     Some(format!("/apis/{}/{version}/{}", spec["group"].as_str()?, spec["names"]["plural"].as_str()?))
 }
 
-/// What Kubernetes makes by itself, or what goes with its owner anyway.
-fn is_by_product(kind: &str, metadata: &Value) -> bool {
-    metadata["ownerReferences"].as_array().is_some_and(|owners| !owners.is_empty())
-        || !metadata["deletionTimestamp"].is_null()
-        || matches!(
-            (kind, metadata["name"].as_str().unwrap_or_default()),
-            ("Event" | "Endpoints" | "Lease", _) | ("ServiceAccount", "default") | ("ConfigMap", "kube-root-ca.crt")
-        )
+/// What Kubernetes leaves in a Namespace by itself.
+fn is_by_product(kind: &str, name: &str) -> bool {
+    matches!(
+        (kind, name),
+        ("Event" | "Endpoints" | "Lease", _) | ("ServiceAccount", "default") | ("ConfigMap", "kube-root-ca.crt")
+    )
 }

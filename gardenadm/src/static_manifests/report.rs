@@ -4,6 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use agent::metrics::text::Page;
 use anyhow::Result;
+use host::progress::Progress;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
@@ -126,13 +127,32 @@ pub fn render(reports: &[Report], format: Format) -> Result<String> {
     Ok(output::table(&lines))
 }
 
-/// Each target's last pass, and when one last succeeded.
+/// What the leader knows. Other processes have no samples.
 #[derive(Default)]
-pub struct Metrics(RefCell<BTreeMap<String, (Report, i64)>>);
+pub struct Metrics {
+    /// Each target's last pass, and when one last succeeded.
+    targets: RefCell<BTreeMap<String, (Report, i64)>>,
+    /// It waits while the source cannot be watched.
+    watch: RefCell<Option<Progress>>,
+}
+
+pub(super) struct Leading<'a>(&'a Metrics);
+
+impl Drop for Leading<'_> {
+    fn drop(&mut self) {
+        self.0.targets.take();
+        self.0.watch.take();
+    }
+}
 
 impl Metrics {
+    pub(super) fn lead(&self, watch: &Progress) -> Leading<'_> {
+        self.watch.replace(Some(watch.clone()));
+        Leading(self)
+    }
+
     pub(super) fn record(&self, report: Report) {
-        let mut targets = self.0.borrow_mut();
+        let mut targets = self.targets.borrow_mut();
         let earlier = targets.get(&report.target);
         report.log(earlier.map(|(report, _)| report));
         let success = if report.has_succeeded() { Timestamp::now().as_second() } else { earlier.map_or(0, |it| it.1) };
@@ -140,7 +160,11 @@ impl Metrics {
     }
 
     pub fn write(&self, page: &mut Page) {
-        let targets = self.0.borrow();
+        page.gauge("gardenadm_static_manifests_source_up", "Whether the source's Secrets are being watched.");
+        if let Some(watch) = &*self.watch.borrow() {
+            page.sample(&[], u8::from(watch.report().waiting.is_empty()));
+        }
+        let targets = self.targets.borrow();
         let mut gauge = |name: &str, help: &str, value: &dyn Fn(&Report, i64) -> i64| {
             page.gauge(&format!("gardenadm_static_manifests_{name}"), help);
             for (target, (report, success)) in targets.iter() {

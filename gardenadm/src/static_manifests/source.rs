@@ -1,5 +1,7 @@
 //! The source cluster, and its Secrets as they read.
 
+use std::collections::BTreeSet;
+
 use agent::cluster::{self, Api, Resource, Secret};
 use anyhow::{Context, Result, ensure};
 
@@ -15,6 +17,7 @@ pub struct Source<'a> {
 /// One Secret.
 pub struct Bundle {
     pub name: String,
+    resource_version: String,
     pub selector: Result<Selector>,
     pub objects: Vec<Object>,
     /// The documents that do not decode.
@@ -31,25 +34,42 @@ impl<'a> Source<'a> {
     }
 
     pub async fn list(&self) -> Result<Vec<Bundle>> {
-        let secrets = self.api.list::<Secret>(&selector()).await.context("cannot read the source's Secrets")?;
-        Ok(secrets.iter().map(Bundle::decode).collect())
+        Ok(self.secrets().await?.iter().map(Bundle::decode).collect())
     }
 
-    /// Whether absence from the source means anything. A list is also empty in the wrong cluster.
-    pub async fn vouch(&self) -> Result<()> {
+    /// Whether `bundles` are still what the source holds. A watch keeps its last view while it fails.
+    pub async fn confirm(&self, bundles: &[Bundle]) -> Result<()> {
+        let secrets = self.secrets().await?;
+        let now: BTreeSet<_> = secrets.iter().map(|it| (it.name(), &it.metadata.resource_version)).collect();
+        let then: BTreeSet<_> = bundles.iter().map(|it| (it.name.as_str(), &it.resource_version)).collect();
+        ensure!(now == then, "the source has changed since this pass began: the next one decides");
+        Ok(())
+    }
+
+    /// The uid of the source's namespace. A list is also empty in the wrong cluster.
+    pub async fn identify(&self) -> Result<String> {
         let name = &self.settings.namespace;
         let namespace =
             self.api.read_path(&format!("/api/v1/namespaces/{name}")).await.context("the source is away")?;
-        let is_there = namespace.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null());
-        ensure!(is_there, "the source has no namespace {name}: create it, or name the right cluster");
-        Ok(())
+        let staying = namespace.filter(|it| it["metadata"]["deletionTimestamp"].is_null());
+        let uid = staying.and_then(|it| it["metadata"]["uid"].as_str().map(Into::into));
+        uid.with_context(|| format!("the source has no namespace {name}: create it, or name the right cluster"))
+    }
+
+    async fn secrets(&self) -> Result<Vec<Secret>> {
+        self.api.list(&selector()).await.context("cannot read the source's Secrets")
     }
 }
 
 impl Bundle {
     pub fn decode(secret: &Secret) -> Self {
-        let selector = Self::selector_of(secret);
-        let mut bundle = Self { name: secret.name().into(), selector, objects: Vec::new(), errors: Vec::new() };
+        let mut bundle = Self {
+            name: secret.name().into(),
+            resource_version: secret.metadata.resource_version.clone(),
+            selector: Self::selector_of(secret),
+            objects: Vec::new(),
+            errors: Vec::new(),
+        };
         for document in secret.data.iter().flat_map(|(key, bytes)| documents::decode(key, bytes)) {
             match document {
                 Ok(object) => bundle.objects.push(object),

@@ -101,7 +101,17 @@ fn what_cannot_be_labelled_is_shown_and_not_marked() {
     );
     cloud.google.state().faults.clear();
     cloud.google.state().instances.insert("full".into(), own(3));
+    let page = cloud.wait_for_metric("nodes{state=\"Labelled\"} 2");
+    assert!(page.contains("faults_total{kind=\"TooManyLabels\"} 1\n"), "{page}");
+    // But not to a full one, until it is told to.
+    apply();
     cloud.wait_for_metric("nodes{state=\"Labelled\"} 3");
+
+    // The instance is made anew under its Node.
+    cloud.google.state().instances.insert("fits".into(), Labels::new());
+    let booted = r#"--patch={"status":{"nodeInfo":{"bootID":"another"}}}"#;
+    cloud.testbed.kubectl(&["patch", "node", "fits", "--subresource=status", booted]).success();
+    wait_for("its label", DEADLINE, || cloud.google.state().instances["fits"].contains_key("nodepool"));
     assert_eq!(cloud.google.state().violations, [""; 0]);
 
     fs::write(&key_file, r#"{"type": "service_account", "private_key": "hunter2"}"#).unwrap();

@@ -29,6 +29,16 @@ pub fn steer_creation_and_deletion(clusters: &Clusters) {
     kubectl(production, "delete configmap kept left");
     clusters.delete("one");
     assert_eq!(clusters.pass(), ["Deleted frozen", "Deleted kept"]);
+
+    // An object that is never changed can still be told to stay.
+    for annotations in ["ignore: 'true'", "ignore: 'true', resources.gardener.cloud/keep-object: 'true'"] {
+        clusters.put("one", Some(PRODUCTION), &[annotated("once", "1", annotations)]);
+        clusters.pass();
+    }
+    clusters.delete("one");
+    assert_eq!(clusters.pass(), ["Kept once"]);
+    kubectl(production, "delete configmap once");
+    assert_eq!(clusters.pass(), ["Deleted once"]);
 }
 
 pub fn keep_what_others_scale(clusters: &Clusters) {

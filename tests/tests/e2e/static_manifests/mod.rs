@@ -48,7 +48,9 @@ fn mistakes_stay_small_and_annotations_count() {
     safety::what_is_not_ours_is_not_taken_over_or_deleted(&clusters);
     annotations::steer_creation_and_deletion(&clusters);
     annotations::keep_what_others_scale(&clusters);
-    safety::a_missing_namespace_is_not_read_as_empty(&clusters);
+    safety::a_misspelt_kind_deletes_nothing(&clusters);
+    safety::two_targets_are_not_one_cluster(&clusters);
+    safety::a_missing_or_new_namespace_is_not_read_as_empty(&clusters);
 }
 
 fn each_change_arrives_by_the_watch(clusters: &Clusters) {
@@ -118,6 +120,7 @@ fn edits_and_deletions_are_repaired(clusters: &Clusters) {
 fn an_unreachable_source_is_not_read_as_empty(clusters: &Clusters, controller: testbed::Daemon) {
     clusters.source.stop_api_server();
     wait_for("the controller to notice", DEADLINE, || controller.log().contains("No longer leading"));
+    assert!(!scrape_controller(&clusters.source).contains("target_up{"));
     let refused = clusters.gardenadm("apply");
     assert!(!refused.succeeded() && refused.stderr.contains("cannot read the source's Secrets"), "{refused}");
     clusters.source.start_api_server();
@@ -128,12 +131,14 @@ fn an_unreachable_source_is_not_read_as_empty(clusters: &Clusters, controller: t
     let controller = clusters.controller("2s");
     wait_for("the refusal", DEADLINE, || controller.log().contains("cannot read the Secret"));
     assert_eq!([maps(&clusters.production), maps(&clusters.staging)], ["late=1 stay=1"; 2]);
+    assert!(scrape_controller(&clusters.source).contains("source_up 0\n"));
     crate::common::grant(&clusters.source, "static-manifests");
     let uid = || kubectl(&clusters.staging, "get configmap stay -o jsonpath={.metadata.uid}");
     let before = uid();
     clusters.put("all", None, &[map("stay", "2")]);
     clusters.expect("stay=2", "stay=2");
     assert_eq!(uid(), before);
+    wait_for("the metric", DEADLINE, || scrape_controller(&clusters.source).contains("source_up 1\n"));
 }
 
 fn a_definition_its_resource_and_their_namespace_apply_together(clusters: &Clusters) {
@@ -152,13 +157,29 @@ fn a_definition_its_resource_and_their_namespace_apply_together(clusters: &Clust
     let row = table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>();
     assert_eq!(row, ["production", "pots", "Pot", "shed/clay", "Applied", "yes"]);
 
-    // Neither takes another's object with it.
-    production.apply(
-        json!({"apiVersion": "example.com/v1", "kind": "Pot", "metadata": {"name": "tin", "namespace": "shed"}}),
-    );
+    // Neither takes another's object with it, though that has an owner, and not for an invalid update either.
+    let uid = kubectl(production, "get namespace default -o jsonpath={.metadata.uid}");
+    let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": "default", "uid": uid});
+    let metadata = json!({"name": "tin", "namespace": "shed", "ownerReferences": [owner]});
+    production.apply(json!({"apiVersion": "example.com/v1", "kind": "Pot", "metadata": metadata}));
+    let replaceable = "pots.example.com, annotations: {resources.gardener.cloud/delete-on-invalid-update: 'true'}";
+    let rescoped = DEFINITION.replace("Namespaced", "Cluster").replace("pots.example.com", replaceable);
+    clusters.put("pots", Some(PRODUCTION), &[POT.into(), rescoped, NAMESPACE.into()]);
+    assert_eq!(clusters.pass(), ["Failed pots.example.com"]);
     clusters.delete("pots");
     assert_eq!(clusters.pass(), ["Deleted clay", "Kept pots.example.com", "Kept shed"]);
-    kubectl(production, "-n shed delete pot tin");
+    // Nor when it is out of sight.
+    let serve = |served: bool| {
+        let patch = json!([{"op": "replace", "path": "/spec/versions/0/served", "value": served}]);
+        kubectl(production, &format!("patch crd pots.example.com --type=json --patch={patch}"))
+    };
+    kubectl(production, "annotate namespace shed resources.gardener.cloud/keep-object=true");
+    serve(false);
+    assert_eq!(clusters.pass(), ["Kept pots.example.com", "Kept shed"]);
+    serve(true);
+    wait_for("the other's object", DEADLINE, || get(production, &CLAY.replace("clay", "tin")).is_ok());
+    kubectl(production, "annotate namespace shed resources.gardener.cloud/keep-object-");
+    wait_for("its deletion", DEADLINE, || production.kubectl(&["-n", "shed", "delete", "pot", "tin"]).succeeded());
     wait_for("both to go", DEADLINE, || clusters.pass().is_empty());
     assert_eq!(get(production, "/api/v1/namespaces/shed"), Err(404));
     assert_eq!(kubectl(production, "get crds -o name"), "");

@@ -1,5 +1,7 @@
 //! Where we are more careful than Gardener. Each step leaves the clusters empty.
 
+use std::fs;
+
 use serde_json::json;
 
 use super::clusters::{Clusters, PRODUCTION, SELECTOR, kubectl, map, maps};
@@ -70,8 +72,35 @@ pub fn what_is_not_ours_is_not_taken_over_or_deleted(clusters: &Clusters) {
     kubectl(production, "delete configmap a b");
 }
 
-/// This one leaves the source without its namespace.
-pub fn a_missing_namespace_is_not_read_as_empty(clusters: &Clusters) {
+pub fn a_misspelt_kind_deletes_nothing(clusters: &Clusters) {
+    clusters.put("one", None, &[map("a", "1"), map("b", "1"), map("c", "1")]);
+    clusters.pass();
+    clusters.put(
+        "one",
+        None,
+        &[map("a", "1").replace("ConfigMap", "Configmap"), map("b", "1").replace("v1", "core/v1")],
+    );
+    assert_eq!(clusters.pass(), ["Deleted c", "Failed a", "Failed b", "Held a", "Held b"]);
+    clusters.delete("one");
+    assert_eq!(clusters.pass(), ["Deleted a", "Deleted b"]);
+}
+
+/// Each would prune what the other wants.
+pub fn two_targets_are_not_one_cluster(clusters: &Clusters) {
+    clusters.put("one", Some(PRODUCTION), &[map("a", "1")]);
+    clusters.pass();
+    let [staging, production] = ["staging", "production"].map(|name| clusters.source.directory().join(name));
+    let original = fs::read(&staging).unwrap();
+    fs::copy(production, &staging).unwrap();
+    let refused = clusters.gardenadm("apply");
+    assert!(!refused.succeeded() && refused.stdout.contains("this cluster is the target production too"), "{refused}");
+    assert_eq!(maps(&clusters.production), "a=1");
+    fs::write(staging, original).unwrap();
+    clusters.delete("one");
+    assert_eq!(clusters.pass(), ["Deleted a"]);
+}
+
+pub fn a_missing_or_new_namespace_is_not_read_as_empty(clusters: &Clusters) {
     clusters.put("one", None, &[map("a", "1")]);
     clusters.pass();
     kubectl(
@@ -79,5 +108,16 @@ pub fn a_missing_namespace_is_not_read_as_empty(clusters: &Clusters) {
         "create clusterrolebinding all --clusterrole=cluster-admin --group=system:serviceaccounts",
     );
     kubectl(&clusters.source, "delete namespace garden");
+    assert_eq!(clusters.pass(), ["Held a"]);
+    kubectl(&clusters.source, "create namespace garden");
     assert_eq!((clusters.pass(), maps(&clusters.production)), (vec!["Held a".into()], "a=1".into()));
+
+    // The cure in the message works, and so does putting the Secrets back.
+    let table = clusters.gardenadm("status").stdout;
+    kubectl(&clusters.production, table.lines().last().unwrap().split_once("kubectl ").unwrap().1);
+    assert_eq!((clusters.pass(), maps(&clusters.staging)), (vec!["Deleted a".into()], "a=1".into()));
+    clusters.put("one", None, &[map("a", "1")]);
+    clusters.pass();
+    clusters.delete("one");
+    assert_eq!((clusters.pass(), maps(&clusters.staging)), (vec!["Deleted a".into()], String::new()));
 }
