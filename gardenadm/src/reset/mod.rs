@@ -5,7 +5,11 @@ mod drain;
 
 use std::time::Duration;
 
-use agent::cluster::{Access, Api, Node, Resource, Selector, names::label};
+use agent::cluster::{
+    Access, Api, Node, Resource, Selector,
+    names::{condition, label},
+    objects::Condition,
+};
 use anyhow::{Context, Result, bail, ensure};
 use host::{Root, duration, layout};
 
@@ -95,6 +99,18 @@ async fn leave(api: &Api, host_name: &str, drain_timeout: Duration) -> Result<()
         [node] => node,
         _ => bail!("several Nodes have the host name {host_name}: delete the stale ones"),
     };
+    // A join that found its host name taken leaves such a machine.
+    if node.boot_id().is_some_and(|id| *id != boot_id) {
+        if !root.exists(layout::KUBELET_KUBECONFIG) {
+            output::note(&format!("The Node {} is another machine's, so only this machine is cleaned", node.name()));
+            return Ok(());
+        }
+        ensure!(
+            !node.condition(condition::READY).is_some_and(Condition::is_true),
+            "the Node {} is Ready on another machine: clean this one with `gardener-node-agent reset`; or, if it has just rebooted, try again in a minute",
+            node.name()
+        );
+    }
     let is_control_plane = |node: &&BootedNode| node.label(label::ROLE_CONTROL_PLANE).is_some();
     ensure!(
         !is_control_plane(node) || others.iter().any(is_control_plane),
