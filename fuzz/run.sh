@@ -1,10 +1,10 @@
 #!/bin/bash
-# Fuzzes the parsers $2..., or all, for $1 seconds each and side by side. Findings go to target/fuzz/findings.
+# Fuzzes the parsers $2..., or all, for $1 seconds each, one to a core. Findings go to target/fuzz/findings.
 set -euo pipefail
 cd "$(dirname "$0")"
 seconds=$1
 shift
-(($#)) || set -- yaml durations references challenges layers
+(($#)) || set -- yaml layers durations references challenges
 out=$(cd .. && pwd)/target/fuzz
 host=$(rustc --print host-tuple)
 
@@ -24,16 +24,13 @@ printf 'Bearer realm="https://a/b",service=c, scope="d,e"' >corpus/challenges/se
 printf 'fa/b\nsa/c>b\n\nha/b>c\nfc\nfa/.wh.d\nda\n' >corpus/layers/entries
 tar -C ../../examples -cf corpus/layers/plain --transform='s|.*|a/b|' --blocking-factor=1 policy.yaml
 gzip -c corpus/layers/plain >corpus/layers/gzip
+zstd -qc corpus/layers/plain >corpus/layers/zstd
+printf 'fa/.wh.b\nda\n\nfa/.wh..wh..opq\nfa/b>1\n\nf.wh.a\n\nfa/b>2\n' >corpus/layers/whiteouts
 
-declare -A runs
-for parser; do
-    PARSER=$parser "$host/debug/fuzz" "corpus/$parser" -max_total_time="$seconds" -max_len=4096 -timeout=20 \
-        -artifact_prefix="findings/$parser-" &>"$parser.log" &
-    runs[$parser]=$!
-done
 status=0
+printf '%s\n' "$@" | xargs -P "$(nproc)" -I@ sh -c "PARSER=@ $host/debug/fuzz corpus/@ -max_total_time=$((seconds)) \
+    -max_len=4096 -timeout=20 -artifact_prefix=findings/@- >@.log 2>&1" || status=1
 for parser; do
-    wait "${runs[$parser]}" || status=1
     echo "$parser: $(grep -E -A2 '^Done|panicked|^SUMMARY' "$parser.log")"
 done
 exit $status

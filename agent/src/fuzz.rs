@@ -24,7 +24,9 @@ pub fn yaml(bytes: &[u8]) {
 fn is_same(one: &serde_json::Value, other: &serde_json::Value) -> bool {
     use serde_json::Value::{Array, Number, Object};
     match (one, other) {
-        (Number(one), Number(other)) if one.is_f64() => other.is_f64(),
+        (Number(one), Number(other)) if one.is_f64() => {
+            one.as_f64().zip(other.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= a.abs() * 1e-12 + f64::MIN_POSITIVE)
+        }
         (Array(one), Array(other)) => one.len() == other.len() && one.iter().zip(other).all(|(a, b)| is_same(a, b)),
         (Object(_), Object(other)) if other.contains_key("<<") => true,
         (Object(one), Object(other)) => {

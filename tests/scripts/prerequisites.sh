@@ -23,6 +23,7 @@ declare -A needs=(
     [shellcheck]=shellcheck
     [skopeo]=skopeo
     [util-linux]=nsenter
+    [zstd]=zstd
 )
 
 as_root=()

@@ -39,14 +39,16 @@ pub(crate) fn policy() -> Value {
 pub(crate) fn requests(log: &Path, user: &str) -> Vec<Request> {
     let mut requests = Vec::new();
     let mut seen = HashSet::new();
+    let stem = user.trim_end_matches('*');
+    let is_user = |name: &str| name == user || (stem != user && name.starts_with(stem));
     let log = process::read_log(log);
     // The last line may be half written.
     for event in
-        log.lines().filter(|line| line.contains(user)).filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        log.lines().filter(|line| line.contains(stem)).filter_map(|line| serde_json::from_str::<Value>(line).ok())
     {
         let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
         // A watch is logged when it starts and when it ends.
-        if text("/user/username") != user || !seen.insert(text("/auditID")) {
+        if !is_user(&text("/user/username")) || !seen.insert(text("/auditID")) {
             continue;
         }
         let resource = format!("{}/{}", text("/objectRef/resource"), text("/objectRef/subresource"));

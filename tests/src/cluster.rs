@@ -233,7 +233,8 @@ impl Testbed {
         self.start_api_server();
     }
 
-    /// Every request of `user` so far, from the audit log. A request is logged just after its answer.
+    /// Every request of `user` so far, from the audit log; a `*` at its end stands for any rest. A request is logged just
+    /// after its answer.
     pub fn requests(&self, user: &str) -> Vec<Request> {
         audit::requests(&self.directory().join("audit.log"), user)
     }

@@ -64,14 +64,8 @@ impl Testbed {
         document: impl AsRef<[u8]>,
         annotations: &[(&str, &str)],
     ) -> String {
-        let checksum = Digest::of(&document).to_string();
-        let mut secret = secret(name, "osc.yaml", document.as_ref());
-        secret["metadata"]["labels"] = json!({"gardener.cloud/role": "operating-system-config", POOL_LABEL: pool});
-        for (key, value) in [("checksum/data-script", checksum.as_str())].iter().chain(annotations) {
-            secret["metadata"]["annotations"][key] = json!(value);
-        }
-        self.apply(secret);
-        checksum
+        self.apply(osc_secret(name, pool, document.as_ref(), annotations));
+        Digest::of(&document).to_string()
     }
 
     /// A new bootstrap token, good for a day, which the API server already accepts.
@@ -140,6 +134,15 @@ impl Testbed {
             None => Err("no such Node".into()),
         })
     }
+}
+
+pub(crate) fn osc_secret(name: &str, pool: &str, document: &[u8], annotations: &[(&str, &str)]) -> Value {
+    let (checksum, mut secret) = (Digest::of(document).to_string(), secret(name, "osc.yaml", document));
+    secret["metadata"]["labels"] = json!({"gardener.cloud/role": "operating-system-config", POOL_LABEL: pool});
+    for (key, value) in [("checksum/data-script", checksum.as_str())].iter().chain(annotations) {
+        secret["metadata"]["annotations"][key] = json!(value);
+    }
+    secret
 }
 
 fn secret(name: &str, key: &str, value: &[u8]) -> Value {

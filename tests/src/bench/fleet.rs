@@ -14,7 +14,9 @@ use crate::{ContainerNode, Machine, Must, NodeKind, Request, Testbed, agent_user
 
 const SIZE: usize = 50;
 const DEADLINE: Duration = Duration::from_secs(600);
-const REST: Duration = Duration::from_secs(60);
+const REST: Duration = Duration::from_secs(120);
+/// For the Events and reports that follow a checksum.
+const SETTLING: Duration = Duration::from_secs(5);
 const OUTAGE: Duration = Duration::from_secs(20);
 
 struct Fleet<'a> {
@@ -35,8 +37,10 @@ pub fn run(results: &Results) {
     let phase = |name: &str, step: &mut dyn FnMut()| {
         let start = Timestamp::now();
         results.add_detail(&format!("fleet_{name}_time"), "s", timed(step));
-        let requests = fleet.requests_since(start).concat();
-        results.add_detail(&format!("fleet_{name}_requests_per_node"), "requests", requests.len() as f64 / SIZE as f64);
+        thread::sleep(SETTLING);
+        let requests = fleet.requests_since(start).concat().len() as f64 / SIZE as f64;
+        results.add_detail(&format!("fleet_{name}_requests_per_node"), "requests", requests);
+        requests
     };
 
     let checksum = testbed.put_osc(&osc);
@@ -44,24 +48,29 @@ pub fn run(results: &Results) {
         thread::scope(|scope| fleet.nodes.iter().for_each(|node| drop(scope.spawn(move || start_init(node)))));
         fleet.wait_for(&checksum);
     });
+    let with_tokens = testbed.requests("system:bootstrap:*").len() as f64 / SIZE as f64;
+    results.add_detail("fleet_join_token_requests_per_node", "requests", with_tokens);
     phase("change", &mut || fleet.wait_for(&testbed.put_osc(osc.set_file("/etc/changed", "1"))));
-    phase("rest", &mut || thread::sleep(REST));
+    let at_rest = phase("rest", &mut || thread::sleep(REST - SETTLING));
+    results.add_detail("fleet_of_5000_at_rest", "per s", at_rest * 5000.0 / REST.as_secs_f64());
 
     let pids = || fleet.nodes.iter().map(|node| node.main_pid(AGENT)).collect::<Vec<_>>();
     let before = pids();
     testbed.stop_api_server();
     thread::sleep(OUTAGE);
     let start = Timestamp::now();
-    phase("return", &mut || {
-        testbed.start_api_server();
-        fleet.wait_for(&testbed.put_osc(osc.set_file("/etc/changed", "2")));
-    });
+    testbed.start_api_server();
+    phase("return", &mut || fleet.wait_for(&testbed.put_osc(osc.set_file("/etc/changed", "2"))));
     assert_eq!(pids(), before, "agents have restarted");
     let requests = fleet.requests_since(start);
+    let reads = requests.iter().flatten().filter(|it| matches!(it.verb.as_str(), "list" | "watch"));
     let agents = busiest_second(requests.iter().filter_map(|of_one| of_one.first()));
     results.add_detail("fleet_return_peak_agents", "per s", agents as f64);
+    results.add_detail("fleet_return_peak_lists_and_watches", "per s", busiest_second(reads) as f64);
     results.add_detail("fleet_return_peak_requests", "per s", busiest_second(requests.iter().flatten()) as f64);
-    assert!(agents <= SIZE / 2, "a stampede: {agents} of {SIZE} agents came back within one second");
+    // In a stampede all would come within a second, each with a list and a watch for its Node and for its Secret.
+    results.limit("fleet_return_peak_agents", SIZE as f64 / 2.0);
+    results.limit("fleet_return_peak_lists_and_watches", SIZE as f64 * 2.0);
 }
 
 impl Fleet<'_> {

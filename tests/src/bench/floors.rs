@@ -30,7 +30,6 @@ pub fn unpack(testbed: &Testbed, manifests: &[Digest]) -> f64 {
     let layers: Vec<_> = layers.collect();
     let scratch = tempfile::tempdir_in(testbed.directory()).must("make a directory");
     let unpack_one = |digest: Digest| -> Result<()> {
-        anyhow::ensure!(Digest::of_file(&blob(digest))? == digest, "a layer is damaged");
         let mut plain = flate2::bufread::GzDecoder::new(BufReader::with_capacity(1 << 16, File::open(blob(digest))?));
         let mut file = BufWriter::with_capacity(1 << 18, File::create(scratch.path().join(digest.to_string()))?);
         io::copy(&mut plain, &mut file)?;
@@ -40,6 +39,7 @@ pub fn unpack(testbed: &Testbed, manifests: &[Digest]) -> f64 {
     timed(|| {
         thread::scope(|scope| {
             for digest in &layers {
+                scope.spawn(|| assert_eq!(Digest::of_file(&blob(*digest)).must("read a layer"), *digest));
                 scope.spawn(|| unpack_one(*digest).must("unpack a layer"));
             }
         });
@@ -72,18 +72,18 @@ pub fn join(joined: &Subject, run: u8) -> f64 {
         "tar xf /files.tar -C /; sync -f /; systemctl daemon-reload; systemctl restart --no-block {}",
         units.join(" ")
     );
-    let start = super::subject::now();
-    let (_, registered) = until_node(testbed, node.name(), |_| true, || drop(node.sh(&script)));
+    let (start, registered) = until_node(testbed, node.name(), |_| true, || drop(node.sh(&script)));
     drop(node);
     registered - start
         + unpack(testbed, &[AGENT_IMAGE, KUBELET_IMAGE].map(|image| testbed.registry().manifest_of(image)))
 }
 
-/// One durable write, and systemd's own time from stopping the unit to starting its new process.
+/// One write of the Secret, one durable write of a file, and systemd's own time from stopping the unit to starting its new process.
 pub fn change(subject: &Subject) -> f64 {
     let file = subject.testbed.directory().join("floor");
-    let once = |_| {
-        let write = timed(|| durable::write(&file, b"1", 0o644).must("write a file"));
+    let once = |number: u8| {
+        let write = timed(subject.writing(&[("floor", &number.to_string())]))
+            + timed(|| durable::write(&file, b"1", 0o644).must("write a file"));
         subject.node.sh(&format!("systemctl restart {APP}"));
         write + subject.unit_time(APP, "ExecMainStart") - subject.unit_time(APP, "ActiveExit")
     };

@@ -33,9 +33,15 @@ pub fn run(ours: &Side, settings: &Settings, results: &Results) {
         subject.join();
         payload::add_files(&mut subject.osc, "/etc/many", count);
         subject.forget_peak();
+        let before = subject.memory("VmRSS");
         results.add_detail(&format!("growth_time_{count}_files"), "s", subject.time_apply());
-        results.add_detail(&format!("growth_peak_{count}_files"), "MiB", subject.memory("VmHWM"));
-        testbed.kubectl(&["delete", "node", subject.node.name()]).success();
+        let peak = subject.memory("VmHWM");
+        results.add_detail(&format!("growth_peak_{count}_files"), "MiB", peak);
+        results.add_detail(&format!("growth_rise_{count}_files"), "MiB", peak - before);
+    }
+    for what in ["time", "peak", "rise"] {
+        let [few, many] = FILES.map(|count| format!("growth_{what}_{count}_files"));
+        results.add_ratio(&format!("growth_{what}"), &many, &few, Some(12.0));
     }
 
     let subject = Subject::prepare(&testbed, ours, "traffic", &osc);
@@ -54,12 +60,12 @@ pub fn run(ours: &Side, settings: &Settings, results: &Results) {
             let changes = stream::iter(CROWD..).map(write).buffer_unordered(2).take_until(tokio::time::sleep(WINDOW));
             changes.try_fold(0, async |count, ()| Ok(count + 1)).await
         };
-        results.add_detail(
-            "traffic_changes_to_5000_nodes",
-            "changes",
-            testbed.block_on(changes).must("change Nodes").into(),
-        );
+        let changes: u32 = testbed.block_on(changes).must("change Nodes");
+        assert!(changes > 0, "no Node has changed");
+        results.add_detail("traffic_changes_to_5000_nodes", "changes", changes.into());
     });
+    // A window has one or two heartbeats.
+    results.add_ratio("traffic_bytes", "traffic_bytes_in_a_crowd", "traffic_bytes_alone", Some(2.0));
 }
 
 fn traffic(subject: &Subject, name: &str, results: &Results, meanwhile: impl FnOnce()) {
@@ -71,7 +77,9 @@ fn traffic(subject: &Subject, name: &str, results: &Results, meanwhile: impl FnO
     };
     let (before, start) = (bytes(), Timestamp::now());
     meanwhile();
-    results.add_detail(&format!("traffic_bytes_{name}"), "bytes", bytes() - before);
+    let moved = bytes() - before;
+    assert!(moved > 0.0, "the agent's connection has changed, or was silent");
+    results.add_detail(&format!("traffic_bytes_{name}"), "bytes", moved);
     let requests = subject.testbed.requests(&agent_user(subject.node.name()));
     let count = requests.iter().filter(|it| (start..start + WINDOW).contains(&it.time)).count();
     results.add_detail(&format!("traffic_requests_{name}"), "requests", count as f64);

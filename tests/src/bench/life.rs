@@ -19,9 +19,7 @@ const CHANGES: usize = 10;
 /// For what follows the last change, such as the reports of units that it restarted.
 const SETTLING: Duration = Duration::from_secs(10);
 
-pub struct Idle<'a>(Vec<Subject<'a>>);
-
-pub fn begin<'a>(testbed: &'a Testbed, sides: &'a [Side], settings: &Settings, results: &Results) -> Idle<'a> {
+pub fn run<'a>(testbed: &'a Testbed, sides: &'a [Side], settings: &Settings, results: &Results) {
     let mut osc = testbed.worker_osc(NodeKind::Container);
     osc.set_file(SETTINGS, "first").set_unit(APP, SLEEPER, &[SETTINGS]);
     let live = |(run, side): (u8, &'a Side)| {
@@ -35,10 +33,12 @@ pub fn begin<'a>(testbed: &'a Testbed, sides: &'a [Side], settings: &Settings, r
         }
         subject
     };
-    Idle(turns(sides, settings).map(live).collect())
+    rest(&turns(sides, settings).map(live).collect::<Vec<_>>(), settings, results);
+    results.add_ratio("join_over_floor", "join", "join_floor", None);
+    results.add_ratio("change_over_floor", "change", "change_floor", None);
 }
 
-/// The seconds from the Secret's write to the start of the unit's new process.
+/// The seconds from sending the Secret to the start of the unit's new process.
 fn change(subject: &mut Subject, number: usize) -> f64 {
     sleep(Duration::from_millis(200));
     subject.osc.set_file(SETTINGS, number.to_string());
@@ -49,21 +49,19 @@ fn change(subject: &mut Subject, number: usize) -> f64 {
     started - written
 }
 
-impl Idle<'_> {
-    /// All nodes rest at the same time.
-    pub fn measure(self, settings: &Settings, results: &Results) {
-        sleep(SETTLING);
-        let look = |it: &Subject| (it.node.main_pid(AGENT), it.cpu_time(), Timestamp::now());
-        let before: Vec<_> = self.0.iter().map(look).collect();
-        for (subject, (pid, cpu_time, start)) in self.0.iter().zip(before) {
-            let end = start + Duration::from_secs(settings.idle);
-            sleep(end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-            results.add("idle_cpu", subject.side, (subject.cpu_time() - cpu_time) * 1e3);
-            results.add("idle_memory", subject.side, subject.memory("VmRSS"));
-            assert_eq!(subject.node.main_pid(AGENT), pid, "the agent restarted while it was idle");
-            let requests = subject.testbed.requests(&agent_user(subject.node.name()));
-            let count = requests.iter().filter(|it| (start..end).contains(&it.time)).count();
-            results.add("idle_requests", subject.side, count as f64);
-        }
+/// All nodes rest at the same time.
+fn rest(subjects: &[Subject], settings: &Settings, results: &Results) {
+    sleep(SETTLING);
+    let look = |it: &Subject| (it.node.main_pid(AGENT), it.cpu_time(), Timestamp::now());
+    let before: Vec<_> = subjects.iter().map(look).collect();
+    for (subject, (pid, cpu_time, start)) in subjects.iter().zip(before) {
+        let end = start + Duration::from_secs(settings.idle);
+        sleep(end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        results.add("idle_cpu", subject.side, (subject.cpu_time() - cpu_time) * 1e3);
+        results.add("idle_memory", subject.side, subject.memory("VmRSS"));
+        assert_eq!(subject.node.main_pid(AGENT), pid, "the agent restarted while it was idle");
+        let requests = subject.testbed.requests(&agent_user(subject.node.name()));
+        let count = requests.iter().filter(|it| (start..end).contains(&it.time)).count();
+        results.add("idle_requests", subject.side, count as f64);
     }
 }

@@ -10,7 +10,11 @@ mod results;
 mod subject;
 mod work;
 
-use std::{fs, path::PathBuf, thread};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use clap::{Parser, ValueEnum};
 
@@ -47,34 +51,32 @@ enum Part {
 
 /// Runs the parts that `settings` asks for. It panics if an agent fails, but not for a missed target.
 pub fn run(settings: &Settings) {
-    let wants = |part| settings.only.is_empty() || settings.only.contains(&part);
     let (sides, results) = (Side::all(settings.peer.as_deref()), Results::new(settings));
     sides.iter().for_each(|side| results.add("binary_size", side, side.stripped_size() / 1e6));
-    if wants(Part::Life) || wants(Part::Work) {
-        in_own_network(|| {
-            let testbed = Testbed::start();
-            sides.iter().for_each(|side| testbed.push_agent(side.image, &side.program));
-            let idle = wants(Part::Life).then(|| life::begin(&testbed, &sides, settings, &results));
-            thread::scope(|scope| {
-                scope.spawn(|| idle.map(|idle| idle.measure(settings, &results)));
-                if wants(Part::Work) {
-                    work::run(&testbed, &sides, settings, &results);
-                }
-            });
+    let with_agents = |part: &dyn Fn(&Testbed)| {
+        let testbed = Testbed::start();
+        sides.iter().for_each(|side| testbed.push_agent(side.image, &side.program));
+        part(&testbed);
+    };
+    for &part in Part::value_variants().iter().filter(|it| settings.only.is_empty() || settings.only.contains(it)) {
+        in_own_network(|| match part {
+            Part::Life => with_agents(&|testbed| life::run(testbed, &sides, settings, &results)),
+            Part::Work => with_agents(&|testbed| work::run(testbed, &sides, settings, &results)),
+            Part::Growth => growth::run(&sides[0], settings, &results),
+            Part::Fleet => fleet::run(&results),
         });
-    }
-    if wants(Part::Growth) {
-        in_own_network(|| growth::run(&sides[0], settings, &results));
-    }
-    if wants(Part::Fleet) {
-        in_own_network(|| fleet::run(&results));
+        // A later part may fail.
+        write(&results, &settings.output);
     }
     println!("\n{}", results.table());
-    fs::create_dir_all(&settings.output).must("make the output directory");
-    for (name, text) in [("results.json", format!("{:#}\n", results.json())), ("chart.svg", chart::draw(&results))] {
-        fs::write(settings.output.join(name), text).must(format_args!("write {name}"));
-    }
     println!("Wrote {}", settings.output.join("results.json").display());
+}
+
+fn write(results: &Results, output: &Path) {
+    fs::create_dir_all(output).must("make the output directory");
+    for (name, text) in [("results.json", format!("{:#}\n", results.json())), ("chart.svg", chart::draw(results))] {
+        fs::write(output.join(name), text).must(format_args!("write {name}"));
+    }
 }
 
 /// A testbed keeps the thread that started it in its network.

@@ -50,6 +50,8 @@ pub struct Results {
     setting: Value,
     /// By key, and by side or unit.
     samples: Mutex<BTreeMap<(String, String), Vec<f64>>>,
+    /// The most that a detail may be, by its key.
+    limits: Mutex<BTreeMap<String, f64>>,
 }
 
 impl Results {
@@ -60,7 +62,7 @@ impl Results {
         let cores = std::thread::available_parallelism().ok();
         let setting =
             json!({"runs": settings.runs, "idleSeconds": settings.idle, "cpu": cpu, "cores": cores, "peer": peer});
-        Self { setting, samples: Mutex::default() }
+        Self { setting, samples: Mutex::default(), limits: Mutex::default() }
     }
 
     pub fn add(&self, key: &str, side: &Side, value: f64) {
@@ -71,6 +73,20 @@ impl Results {
     pub fn add_detail(&self, key: &str, unit: &str, value: f64) {
         eprintln!("{key}: {} ({unit})", figure(value));
         self.all().entry((key.into(), unit.into())).or_default().push(value);
+    }
+
+    /// One of our medians divided by another.
+    pub fn add_ratio(&self, key: &str, dividend: &str, divisor: &str, limit: Option<f64>) {
+        let ours = |wanted: &str| {
+            let found = self.all().clone().into_iter().find(|((key, side), _)| key == wanted && side != "peer");
+            median(&found.unwrap_or_else(|| panic!("{wanted} was not measured")).1)
+        };
+        self.add_detail(key, "times", ours(dividend) / ours(divisor));
+        limit.inspect(|limit| self.limit(key, *limit));
+    }
+
+    pub fn limit(&self, key: &str, most: f64) {
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), most);
     }
 
     /// The medians of ours and of the peer.
@@ -86,7 +102,9 @@ impl Results {
             all[key] = json!({"ours": ours, "peer": peer, "unit": unit, "met": self.is_met(it), "samples": samples});
         }
         for ((key, unit), samples) in self.details() {
-            all["details"][key] = json!({"ours": median(&samples), "unit": unit, "samples": samples});
+            let (limit, met) = self.verdict(&key, &samples).unzip();
+            all["details"][key] =
+                json!({"ours": median(&samples), "unit": unit, "limit": limit, "met": met, "samples": samples});
         }
         all
     }
@@ -100,12 +118,15 @@ impl Results {
             let [our_median, peer_median] = self.medians(key);
             let ratio = our_median.zip(peer_median).map_or("-".into(), |(ours, peer)| format!("1/{:.1}", peer / ours));
             let limit = limit.map(|limit| format!(", and {limit}")).unwrap_or_default();
-            let verdict = self.is_met(it).map_or("-", |is_met| if is_met { "met" } else { "**missed**" });
+            let verdict = self.is_met(it).map_or("-", word);
             let _ =
                 writeln!(table, "| `{key}` | {unit} | {ours} | {peer} | {ratio} | 1/{divisor}{limit} | {verdict} |");
         }
         for ((key, unit), samples) in self.details() {
             let _ = write!(table, "\n{key}: {} {unit}", spread(&samples));
+            if let Some((limit, is_met)) = self.verdict(&key, &samples) {
+                let _ = write!(table, "; at most {limit}: {}", word(is_met));
+            }
         }
         table
     }
@@ -113,6 +134,12 @@ impl Results {
     fn is_met(&self, measure: &Measure) -> Option<bool> {
         let [ours, peer] = self.medians(measure.key);
         Some(ours? * measure.divisor <= peer? && measure.limit.is_none_or(|limit| ours <= Some(limit)))
+    }
+
+    /// A detail's limit, and whether it keeps to it.
+    fn verdict(&self, key: &str, samples: &[f64]) -> Option<(f64, bool)> {
+        let limit = *self.limits.lock().unwrap_or_else(PoisonError::into_inner).get(key)?;
+        Some((limit, median(samples) <= limit))
     }
 
     fn sides(&self, key: &str) -> [Option<Vec<f64>>; 2] {
@@ -126,6 +153,10 @@ impl Results {
     fn all(&self) -> MutexGuard<'_, BTreeMap<(String, String), Vec<f64>>> {
         self.samples.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn word(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "**missed**" }
 }
 
 pub fn median(samples: &[f64]) -> f64 {

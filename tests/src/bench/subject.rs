@@ -19,7 +19,7 @@ use serde_json::json;
 
 use crate::{
     AGENT_CONFIG, AGENT_IMAGE, ContainerNode, INIT_SCRIPT, Machine, Must, OSC_SECRET, Osc, PEER_IMAGE, POOL, Testbed,
-    applied_checksum, process, programs,
+    applied_checksum, objects::osc_secret, process, programs,
 };
 
 pub const AGENT: &str = "gardener-node-agent.service";
@@ -81,15 +81,15 @@ impl<'a> Subject<'a> {
 
     /// The seconds from init's start to the checksum on the Node.
     pub fn join(&self) -> f64 {
-        let checksum = self.put();
+        let checksum = self.testbed.put_osc_secret(&self.secret, POOL, self.osc.to_yaml(), &[]);
         self.node.sh("sync");
         let (_, seen) = self.until_applied(&checksum, || start_init(&self.node));
         seen - self.unit_time("gardener-node-init.service", "InactiveExit")
     }
 
-    /// Writes the config. Gives the moments at which the API server had taken it, and the Node had its checksum.
+    /// Writes the config. Gives the moments at which it was sent to the API server, and the Node had its checksum.
     pub fn apply(&self) -> (f64, f64) {
-        self.until_applied(&Digest::of(self.osc.to_yaml()).to_string(), || drop(self.put()))
+        self.until_applied(&Digest::of(self.osc.to_yaml()).to_string(), self.writing(&[]))
     }
 
     /// The seconds that [`Self::apply`] takes the agent.
@@ -99,8 +99,15 @@ impl<'a> Subject<'a> {
         applied - written
     }
 
-    pub fn put(&self) -> String {
-        self.testbed.put_osc_secret(&self.secret, POOL, self.osc.to_yaml(), &[])
+    /// A write of the Secret, with all encoding done beforehand.
+    pub fn writing(&self, annotations: &[(&str, &str)]) -> impl FnOnce() + use<'a> {
+        let secret = osc_secret(&self.secret, POOL, self.osc.to_yaml().as_ref(), annotations);
+        let request = http::Request::put(format!("/api/v1/namespaces/kube-system/secrets/{}", self.secret))
+            .header("content-type", "application/json")
+            .body(secret.to_string().into_bytes())
+            .must("make a request");
+        let testbed = self.testbed;
+        move || drop(testbed.block_on(testbed.client().request_text(request)).must("write the Secret"))
     }
 
     fn until_applied(&self, checksum: &str, act: impl FnOnce()) -> (f64, f64) {
@@ -133,6 +140,14 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// The authorizer reads every pool's Secret for a new node, so old ones would slow later joins.
+impl Drop for Subject<'_> {
+    fn drop(&mut self) {
+        let (node, secret) = (format!("node/{}", self.node.name()), format!("secret/{}", self.secret));
+        self.testbed.kubectl(&["-n", "kube-system", "delete", &node, &secret]);
+    }
+}
+
 /// Ours comes by our init, and the peer by the steps of Gardener's script.
 pub fn install_init(node: &dyn Machine, side: &Side) {
     match side.is_ours() {
@@ -152,13 +167,13 @@ pub fn start_init(node: &dyn Machine) {
     node.sh("systemctl start --no-block gardener-node-init.service");
 }
 
-/// Gives the moments at which `act` had returned, and a watch showed the Node as wanted. Polling would take CPU time.
+/// Gives the moments at which `act` began, and a watch showed the Node as wanted. Polling would take CPU time.
 pub fn until_node(testbed: &Testbed, name: &str, is_wanted: impl Fn(&Node) -> bool, act: impl FnOnce()) -> (f64, f64) {
     let (nodes, named) =
         (Api::<Node>::all(testbed.client()), WatchParams::default().fields(&format!("metadata.name={name}")));
     let mut events = pin!(testbed.block_on(nodes.watch(&named, "")).must("watch a Node"));
-    act();
     let acted = now();
+    act();
     let seen = async {
         while let Some(event) = events.try_next().await? {
             if matches!(&event, WatchEvent::Added(node) | WatchEvent::Modified(node) if is_wanted(node)) {

@@ -45,4 +45,5 @@ pub fn run(testbed: &Testbed, sides: &[Side], settings: &Settings, results: &Res
             results.add_detail("pull_floor", "s", floors::unpack(testbed, &two.manifests));
         }
     }
+    results.add_ratio("pull_over_floor", "pull", "pull_floor", None);
 }

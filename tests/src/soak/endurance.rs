@@ -1,6 +1,10 @@
 //! Thousands of applies by one process, with the API server and the registry failing now and then. Nothing may pile up.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    thread,
+    time::{Duration, Instant},
+};
 
 use host::layout;
 
@@ -21,7 +25,7 @@ const GAUGES: [(&str, u64, &str); 4] = [
     (
         "disk KiB",
         64,
-        "du -sck /etc /opt /run/gardener-node-agent /var/lib/gardener-node-agent | awk 'END { print $1 }'",
+        "du -sck /etc /opt /tmp /var/tmp /run/gardener-node-agent /var/lib/gardener-node-agent | awk 'END { print $1 }'",
     ),
     ("inotify watches", 4, "cat /proc/$pid/fdinfo/* 2>/dev/null | grep -c ^inotify"),
 ];
@@ -48,16 +52,25 @@ pub fn run(settings: &Settings) {
         let mut next = osc.clone();
         let path = format!("/etc/endurance/{number}.conf");
         next.set_file(&path, dice.below(u64::MAX).to_string()).set_unit("steady.service", UNIT, &[&path]);
+        let is_cut = number % ROUND == 45;
         if number % 10 == 5 {
             let image = format!("{REGISTRY_NAME}/endurance:{number}");
-            testbed.registry().push(&image, Image::default().file("/tool", number.to_string().repeat(50_000)));
+            testbed
+                .registry()
+                .push(&image, Image::default().file("/tool", noise(&mut dice, if is_cut { 4 << 20 } else { 1 << 16 })));
             next.set_image_file("/opt/bin/tool", &image.replacen('/', ":8443/", 1), "/tool");
             next.set_unit(&format!("passing-{number}.service"), UNIT, &[]);
         }
         let broken =
             [(25, &registry), (70, &api)].into_iter().find(|(at, _)| number % ROUND == *at).map(|(_, relay)| relay);
         broken.inspect(|relay| relay.refuse());
-        let checksum = testbed.put_osc(&next);
+        let checksum = thread::scope(|scope| {
+            if is_cut {
+                let (registry, until) = (&registry, registry.bytes() + (1 << 20));
+                scope.spawn(move || cut_at(registry, until));
+            }
+            testbed.put_osc(&next)
+        });
         if broken.is_some_and(|relay: &Relay| relay.address() == registry.address()) {
             testbed.wait_for_condition("worker-1", "OperatingSystemConfigApplied", "ApplyFailed");
         } else if broken.is_some() {
@@ -69,7 +82,7 @@ pub fn run(settings: &Settings) {
         mend();
         testbed.wait_for_checksum("worker-1", &checksum, DEADLINE);
         if number % ROUND == 0 {
-            std::thread::sleep(Duration::from_millis(500));
+            thread::sleep(Duration::from_millis(500));
             let read = |script| node.sh(&format!("pid={pid}; {script}")).parse::<u64>().must("read a gauge");
             let now = GAUGES.map(|(name, _, script)| (name, read(script)));
             println!("endurance: after {number} applies: {now:?}");
@@ -82,4 +95,19 @@ pub fn run(settings: &Settings) {
         let (early, late) = (early.iter().max().unwrap_or(&0), late.iter().max().unwrap_or(&0));
         assert!(*late <= early + slack, "{name} grew from {early} to {late}");
     }
+}
+
+/// Bytes that do not compress.
+fn noise(dice: &mut Dice, length: usize) -> Vec<u8> {
+    (0..length / 8).flat_map(|_| dice.below(u64::MAX).to_le_bytes()).collect()
+}
+
+/// Breaks a download halfway. `wait_for` would look too seldom.
+fn cut_at(relay: &Relay, bytes: usize) {
+    let end = Instant::now() + DEADLINE;
+    while relay.bytes() < bytes {
+        assert!(Instant::now() < end, "the download has not begun");
+        thread::yield_now();
+    }
+    relay.cut();
 }
