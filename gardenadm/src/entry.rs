@@ -25,7 +25,7 @@ pub fn token_access(address: &str, flag: &str, token: &str, ca_base64: &str) -> 
         "--ca-certificate holds no PEM certificate: pass what `base64 -w0 ca.crt` prints"
     );
     Ok(Access {
-        server: if address.contains("://") { address.to_owned() } else { format!("https://{address}") },
+        server: host::url::with_scheme(address),
         ca,
         token: Some(Token::Inline(token.to_owned())),
         ..Access::default()

@@ -12,6 +12,7 @@ pub mod progress;
 pub mod retry;
 pub mod root;
 pub mod startup;
+pub mod url;
 
 pub use digest::Digest;
 pub use path::NodePath;

@@ -117,8 +117,7 @@ fn host(address: Option<&str>, entry: &dyn TableLike, dir: &Path, registry: &str
 }
 
 fn api_root(address: &str, override_path: bool) -> anyhow::Result<Url> {
-    let scheme = if address.contains("://") { "" } else { "https://" };
-    let mut url = http::parse_url(&format!("{scheme}{address}"))?;
+    let mut url = http::parse_url(&host::url::with_scheme(address))?;
     let path = url.path().trim_end_matches('/').to_owned();
     url.set_path(&if override_path || path.ends_with("/v2") { path } else { format!("{path}/v2") });
     Ok(url)

@@ -22,8 +22,7 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 /// Asks `url` once. Any HTTP answer passes. With `ca_files`, which are paths on the node, only those are trusted and
 /// no proxy is used.
 pub async fn probe(root: &Root, url: &str, ca_files: &[PathBuf]) -> anyhow::Result<()> {
-    // As in containerd, a mirror's scheme may be left out.
-    let url = http::parse_url(&format!("{}{url}", if url.contains("://") { "" } else { "https://" }))?;
+    let url = http::parse_url(&host::url::with_scheme(url))?;
     let files = Files::new(root, BTreeMap::new());
     let store = ca_files.is_empty().then(|| tls::store(&files));
     let options = tls::Options { cas: ca_files.to_vec(), ..tls::Options::default() };

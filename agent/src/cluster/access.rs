@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use host::Root;
+use host::{Root, url::with_scheme};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -151,10 +151,6 @@ impl Access {
         });
         format!("{file:#}\n")
     }
-}
-
-pub(super) fn with_scheme(server: &str) -> String {
-    if server.contains("://") { server.to_owned() } else { format!("https://{server}") }
 }
 
 fn read(root: &Root, path: &Path) -> Result<Vec<u8>> {

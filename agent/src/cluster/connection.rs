@@ -24,7 +24,7 @@ use rustls::{
 use tokio::time::timeout;
 use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
 
-use super::{Access, ApiError, Token, access::with_scheme, error::root_cause, names};
+use super::{Access, ApiError, Token, error::root_cause, names};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// For the proxy and TLS as well. The pool goes on connecting after the request that asked for it has left.
@@ -46,7 +46,7 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn new(access: Access) -> Result<Self> {
         host::startup::prepare();
-        let server = with_scheme(&access.server).trim_end_matches('/').to_owned();
+        let server = host::url::with_scheme(&access.server).trim_end_matches('/').to_owned();
         let uri = server.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("https") && uri.host().is_some());
         let uri =
             uri.with_context(|| format!("{:?} is no API server address: use https://HOST:PORT", access.server))?;

@@ -11,6 +11,21 @@ pub const HEARTBEAT_LEASE_PREFIX: &str = "gardener-node-agent-";
 /// The key of the OperatingSystemConfig in its Secret.
 pub const OSC_KEY: &str = "osc.yaml";
 
+/// Whether `text` has the length and the characters of a Secret's or a Node's name, and so is safe in a path.
+pub fn is_object_name(text: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    text.len() <= 253 && text.starts_with(is_plain) && text.chars().all(|c| is_plain(c) || "-.".contains(c))
+}
+
+/// Whether `text` is a label's value, and not the empty one.
+pub fn is_label_value(text: &str) -> bool {
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(is_edge)
+        && text.ends_with(is_edge)
+        && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
+}
+
 /// Labels.
 pub mod label {
     /// On a Node: its host name, by which we find ours.

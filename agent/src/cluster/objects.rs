@@ -87,6 +87,15 @@ pub struct Secret {
     pub data: BTreeMap<String, Bytes>,
 }
 
+impl Secret {
+    /// What a Node reports once it runs the config in this Secret.
+    pub fn config_checksum(&self) -> String {
+        let stated = self.annotation(names::annotation::SECRET_CHECKSUM).filter(|it| !it.is_empty());
+        let document = self.data.get(names::OSC_KEY).map_or(&[][..], |bytes| bytes);
+        stated.map_or_else(|| host::Digest::of(document).to_string(), str::to_owned)
+    }
+}
+
 /// Leaves out the data, and the annotations, in which `kubectl apply` keeps a copy of it.
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -120,7 +120,7 @@ impl Config {
             log_format: format.filled().and_then(|text| format.parse(text)).unwrap_or_default(),
             health_address: address(listeners.get("healthProbes"), 2751),
             metrics_address: address(listeners.get("metrics"), 2752),
-            server: api_server.get("server").filled().map(with_scheme).unwrap_or_default(),
+            server: api_server.get("server").filled().map(host::url::with_scheme).unwrap_or_default(),
             ca_file: api_server.get("caFile").filled().unwrap_or(layout::CLUSTER_CA).into(),
             kubelet_data_volume_size: bootstrap
                 .get("kubeletDataVolumeSize")
@@ -140,10 +140,6 @@ impl Config {
             warnings: Vec::new(),
         }
     }
-}
-
-fn with_scheme(server: &str) -> String {
-    if server.contains("://") { server.to_owned() } else { format!("https://{server}") }
 }
 
 fn address(listener: Field, default_port: u16) -> SocketAddr {

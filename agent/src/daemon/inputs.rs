@@ -7,7 +7,7 @@ use tokio::sync::watch::Sender;
 
 use crate::cluster::{
     Node, NodeView, Secret, SecretView, Selector,
-    names::{NAMESPACE, label::HOST_NAME},
+    names::{NAMESPACE, is_label_value, label::HOST_NAME},
     watch,
 };
 use crate::context::Context;
@@ -124,12 +124,4 @@ async fn report(mut context: Context) -> Result<()> {
             changed = context.secret.changed() => changed?,
         }
     }
-}
-
-fn is_label_value(text: &str) -> bool {
-    let is_edge = |letter: char| letter.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(is_edge)
-        && text.ends_with(is_edge)
-        && text.chars().all(|letter| is_edge(letter) || "-_.".contains(letter))
 }

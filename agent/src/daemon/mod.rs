@@ -29,7 +29,6 @@ use crate::{
 /// The name of the agent's progress report.
 pub const PROGRAM: &str = "gardener-node-agent";
 const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
-const EXIT_DEADLINE: Duration = Duration::from_secs(4);
 
 /// Runs until a signal arrives or a controller asks for a restart. Only a bad config at the start is fatal; all else is
 /// waited for.
@@ -47,7 +46,6 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
             Ok(())
         }
     };
-    exit_soon(i32::from(outcome.is_err()));
     if let Some(events) = events {
         tokio::select! {
             () = events.flush(FLUSH_DEADLINE) => {}
@@ -55,17 +53,6 @@ pub async fn run(root: Root, config_dir: PathBuf) -> Result<()> {
         }
     }
     outcome
-}
-
-/// The runtime's end waits for blocking work, such as an unpacking image or a stuck name look-up. We do not.
-fn exit_soon(code: i32) {
-    let timer = std::thread::Builder::new().spawn(move || {
-        std::thread::sleep(EXIT_DEADLINE);
-        std::process::exit(code)
-    });
-    if let Err(error) = timer {
-        tracing::warn!("Cannot limit the time to exit: {error}");
-    }
 }
 
 async fn serve(root: Root, config_dir: PathBuf, systemd: Systemd, events: &mut Option<Recorder>) -> Result<()> {

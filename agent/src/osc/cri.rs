@@ -184,9 +184,8 @@ fn host(entry: &Field) -> Option<RegistryHost> {
 
 /// As in containerd, the scheme may be left out. A URL can hold a password, so it is not quoted.
 fn url(field: &Field, text: &str) -> Option<String> {
-    let scheme = if text.contains("://") { "" } else { "https://" };
     let valid = !text.contains(char::is_control)
-        && reqwest::Url::parse(&format!("{scheme}{text}"))
+        && reqwest::Url::parse(&host::url::with_scheme(text))
             .is_ok_and(|url| url.has_host() && matches!(url.scheme(), "http" | "https"));
     if valid { Some(text.to_owned()) } else { field.refuse("not a URL: write https://host[:port][/path]") }
 }

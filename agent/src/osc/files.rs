@@ -125,8 +125,7 @@ fn content(field: Field) -> Option<Content> {
 /// The name becomes part of a URL.
 fn secret_name<'a>(field: &Field<'a>) -> Option<&'a str> {
     let name = field.required("the name of a Secret in kube-system")?;
-    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let valid = name.len() <= 253 && name.starts_with(plain) && name.chars().all(|c| plain(c) || "-.".contains(c));
+    let valid = crate::cluster::names::is_object_name(name);
     if valid { Some(name) } else { field.refuse("no Secret can have this name: use a-z, 0-9, \"-\" and \".\"") }
 }
 

@@ -21,14 +21,15 @@ pub use self::{
     units::{DropIn, Unit},
 };
 use crate::{
+    cluster::names,
     fields::{Field, Findings, Problem, Problems},
     yaml,
 };
 
 /// The key of the OSC in its Secret.
-pub const SECRET_KEY: &str = "osc.yaml";
+pub const SECRET_KEY: &str = names::OSC_KEY;
 /// The Secret's annotation that identifies the OSC.
-pub const CHECKSUM_ANNOTATION: &str = "checksum/data-script";
+pub const CHECKSUM_ANNOTATION: &str = names::annotation::SECRET_CHECKSUM;
 
 const API_VERSION: &str = "extensions.gardener.cloud/v1alpha1";
 const KIND: &str = "OperatingSystemConfig";

@@ -59,7 +59,7 @@ pub fn examine(spec: &SigningSpec) -> Option<Result<Claim, String>> {
         _ => return None,
     };
     let name = asked.names.first().filter(|_| asked.attributes == 2 && asked.groups == [group]);
-    let node = name.and_then(|name| name.strip_prefix(prefix)).filter(|node| is_node_name(node));
+    let node = name.and_then(|name| name.strip_prefix(prefix)).filter(|node| names::is_object_name(node));
     let is_own = name == Some(&spec.username);
     let is_allowed = |usage: &String| [purpose, "digital signature", "key encipherment"].contains(&usage.as_str());
     Some(match node {
@@ -88,17 +88,12 @@ pub fn addresses_of(node: &Node) -> BTreeSet<Address> {
 pub fn is_api_servers(address: &Address, server_host: &str) -> bool {
     match address {
         Address::Name(name) => {
-            let name = name.to_lowercase();
+            let (name, server_host) = (name.trim_end_matches('.').to_lowercase(), server_host.trim_end_matches('.'));
             name == server_host || name == "kubernetes" || name.starts_with("kubernetes.default") || name.contains('*')
         }
         Address::Ip(ip) => server_host.parse() == Ok(*ip),
         Address::Other => true,
     }
-}
-
-fn is_node_name(name: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    name.len() <= 253 && name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c))
 }
 
 /// The API server has checked the signature.
@@ -208,6 +203,10 @@ mod tests {
     fn the_api_servers_names_are_known() {
         let names = ["Kubernetes.default.svc", "*.default.svc", "api", "worker"].map(|name| Address::Name(name.into()));
         assert_eq!(names.map(|name| is_api_servers(&name, "api")), [true, true, true, false]);
+        assert!(
+            is_api_servers(&Address::Name("api.".into()), "api")
+                && is_api_servers(&Address::Name("api".into()), "api.")
+        );
         assert!(is_api_servers(&Address::Ip([10, 0, 0, 1].into()), "10.0.0.1"));
     }
 

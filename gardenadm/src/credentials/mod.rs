@@ -125,7 +125,13 @@ impl Flags {
             let left = Duration::try_from(end.duration_since(Timestamp::now())).unwrap_or_default();
             tokio::time::sleep(left.mul_f64(0.8).max(retry.delay())).await;
             match self.access(source).await.and_then(|(access, end)| api.swap(access).map(|_| end)) {
-                Ok(end) => expiry = end,
+                Ok(next) => {
+                    // A plugin may give the same credentials until they end.
+                    if next > Some(end) {
+                        retry.reset();
+                    }
+                    expiry = next;
+                }
                 Err(error) => tracing::warn!("Cannot renew the credentials: {error:#}"),
             }
         }

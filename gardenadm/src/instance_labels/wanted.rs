@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use agent::cluster::{
     Node, Resource,
+    names::label::ZONE,
     objects::{Kind, Metadata},
 };
 use host::Digest;
 use serde::Deserialize;
 
 use super::{Settings, labeler::State};
-
-const ZONE: &str = "topology.kubernetes.io/zone";
 
 pub type Labels = BTreeMap<String, String>;
 

@@ -51,8 +51,10 @@ impl Args {
 }
 
 fn parse_secret_name(text: &str) -> Result<String> {
-    let well_formed = text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c));
-    ensure!(well_formed && (1..=253).contains(&text.len()), "use 1 to 253 lower-case letters, digits, - and .");
+    ensure!(
+        agent::cluster::names::is_object_name(text),
+        "use 1 to 253 lower-case letters, digits, - and ., and start with a letter or a digit"
+    );
     Ok(text.to_owned())
 }
 

@@ -2,11 +2,11 @@
 
 use agent::cluster::{
     Resource, Secret, Selector,
-    names::{OSC_KEY, annotation, condition, label},
+    names::{annotation, condition, label},
     objects::Condition,
 };
 use anyhow::{Result, bail, ensure};
-use host::{Digest, Root};
+use host::Root;
 
 use crate::objects::BootedNode;
 
@@ -53,9 +53,7 @@ impl Machine {
 
 /// Why `node` does not run the config in `secret`, if it does not.
 pub fn config_gap(node: &BootedNode, secret: &Secret) -> Option<String> {
-    let wanted = secret.annotation(annotation::SECRET_CHECKSUM).filter(|checksum| !checksum.is_empty());
-    let wanted = wanted.map(str::to_owned).or_else(|| Some(Digest::of(secret.data.get(OSC_KEY)?).to_string()));
-    let applied = wanted.is_some() && node.annotation(annotation::APPLIED_CHECKSUM) == wanted.as_deref();
+    let applied = node.annotation(annotation::APPLIED_CHECKSUM) == Some(&secret.config_checksum());
     (!applied).then(|| format!("the config {} is not applied yet{}", secret.name(), why(node, condition::OSC_APPLIED)))
 }
 

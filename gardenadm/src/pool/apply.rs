@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use agent::{
-    apply::resolve::{Secrets, problems_for_the_agent},
+    apply::resolve::decode_for_the_agent,
     cli::input,
     cluster::{
         Api, Node, Resource, Secret,
@@ -11,7 +11,6 @@ use agent::{
     },
     config::{self, Config},
     osc::{Content, Osc},
-    yaml::Problems,
 };
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -95,10 +94,7 @@ pub async fn run(args: Args, flags: &Flags) -> Result<()> {
 
 fn decode(document: &[u8]) -> Result<Osc> {
     ensure!(document.len() <= SECRET_LIMIT, "a Secret holds at most 1 MiB: deliver big files by imageRef");
-    let osc = Osc::decode(document)?;
-    let problems = problems_for_the_agent(&osc, &Secrets::new(), layout::BASE_DIR.as_ref());
-    ensure!(problems.is_empty(), Problems(problems));
-    Ok(osc)
+    Ok(decode_for_the_agent(document, layout::BASE_DIR.as_ref())?)
 }
 
 /// The pool's own Secret, those of its files, and those of its tokens.
@@ -125,8 +121,8 @@ fn secrets_to_read(osc: &Osc, own: &str) -> Result<BTreeSet<String>> {
 /// What the pool's nodes may read now. That stays until a later apply finds that none of them has an older config.
 async fn secrets_in_use(api: &Api, pool: &str, old: Option<&Secret>) -> Result<BTreeSet<String>> {
     let Some(old) = old else { return Ok(BTreeSet::new()) };
-    let is_current =
-        |node: &Node| node.annotation(annotation::APPLIED_CHECKSUM) == old.annotation(annotation::SECRET_CHECKSUM);
+    let checksum = old.config_checksum();
+    let is_current = |node: &Node| node.annotation(annotation::APPLIED_CHECKSUM) == Some(&checksum);
     let osc = old.data.get(OSC_KEY).and_then(|document| Osc::decode(document).ok());
     if let Some(names) = osc.and_then(|osc| secrets_to_read(&osc, old.name()).ok())
         && super::nodes(api, pool).await?.iter().all(is_current)

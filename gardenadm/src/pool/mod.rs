@@ -38,8 +38,10 @@ pub async fn run(command: Command, flags: &Flags) -> Result<()> {
 
 /// Reads a pool's name, which is a label's value.
 pub fn parse_name(text: &str) -> Result<String> {
-    let well_formed = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    ensure!(well_formed && (1..=63).contains(&text.len()), "use 1 to 63 letters, digits and the characters - _ .");
+    ensure!(
+        agent::cluster::names::is_label_value(text),
+        "use 1 to 63 letters, digits and the characters - _ ., with a letter or a digit at both ends"
+    );
     Ok(text.to_owned())
 }
 

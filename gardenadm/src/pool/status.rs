@@ -62,8 +62,7 @@ async fn rows(api: &Api, pool: Option<&str>) -> Result<Vec<Row>> {
         .collect();
     let row = |node: &Node| {
         let (pool, checksum) = (node.label(label::POOL)?, node.annotation(annotation::APPLIED_CHECKSUM));
-        let is_current =
-            |it: &Secret| it.label(label::POOL) == Some(pool) && it.annotation(annotation::SECRET_CHECKSUM) == checksum;
+        let is_current = |it: &Secret| it.label(label::POOL) == Some(pool) && checksum == Some(&it.config_checksum());
         let message_if =
             |kind, status| node.condition(kind).filter(|it| it.is_true() == status).map(|it| it.message.clone());
         Some(Row {
@@ -71,7 +70,7 @@ async fn rows(api: &Api, pool: Option<&str>) -> Result<Vec<Row>> {
             pool: pool.to_owned(),
             ready: node.is_ready(),
             checksum: checksum.map(str::to_owned),
-            up_to_date: checksum.is_some() && configs.iter().any(is_current),
+            up_to_date: configs.iter().any(is_current),
             heartbeat: beats.get(node.name()).and_then(|time| time.parse().ok()),
             drift: message_if(condition::OSC_DRIFT, true),
             last_error: message_if(condition::OSC_APPLIED, false).or_else(|| message_if(condition::UNITS_READY, false)),

@@ -7,6 +7,7 @@ mod discovery;
 mod documents;
 mod health;
 mod inventory;
+mod metrics;
 mod object;
 mod pass;
 mod prune;
@@ -23,13 +24,13 @@ use futures_util::future::join_all;
 use host::{progress::Progress, retry::Retry};
 use tokio::{sync::watch::Sender, time::timeout};
 
+pub use self::{metrics::Metrics, settings::Settings};
 use self::{
     pass::Pass,
     report::Report,
     settings::Target,
     source::{Bundle, Source},
 };
-pub use self::{report::Metrics, settings::Settings};
 use crate::{
     controller::ConfigFile,
     credentials::Flags,

@@ -79,10 +79,7 @@ fn list(value: &Value) -> Result<&[Value]> {
 }
 
 fn is_value(text: &str) -> bool {
-    let is_inner = |c: char| "-_.".contains(c);
-    text.len() <= 63
-        && text.trim_matches(is_inner) == text
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || is_inner(c))
+    text.is_empty() || agent::cluster::names::is_label_value(text)
 }
 
 pub fn is_dns_label(text: &str) -> bool {

@@ -23,6 +23,11 @@ const SEARCH_PATH: [&str; 5] = [
     "/usr/lib/systemd/system",
 ];
 
+/// Whether enabling a unit may put a link into a directory of this name.
+pub fn is_link_dir(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "wants" || it == "requires" || it == "upholds")
+}
+
 /// The unit's file, or that of its template, as a path on the node.
 pub fn find(root: &Root, unit: &UnitName) -> Result<Option<PathBuf>> {
     for name in own_and_template(unit) {
@@ -59,7 +64,7 @@ pub fn disable(root: &Root, unit: &UnitName) -> Result<()> {
         let mut links: Vec<_> = units.values().flatten().flat_map(|found| found.links.clone()).collect();
         for name in list(root, Path::new(UNIT_DIR))? {
             let path = Path::new(UNIT_DIR).join(&name);
-            if [".wants", ".requires", ".upholds"].iter().any(|suffix| name.ends_with(suffix)) {
+            if is_link_dir(&path) {
                 for link in list(root, &path)?.iter().filter_map(|link| link.parse::<UnitName>().ok()) {
                     if own_and_template(&link).any(|name| units.contains_key(&name)) {
                         links.push(path.join(link.as_str()));

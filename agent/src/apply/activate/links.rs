@@ -89,7 +89,7 @@ impl Pass<'_> {
     fn sync_links(&self) -> Result<()> {
         let unit_dir = self.root().follow(layout::UNIT_DIR)?;
         let entries = if_present(fs::read_dir(&unit_dir))?.into_iter().flatten().flatten().map(|entry| entry.path());
-        let link_dirs = entries.filter(|dir| dir.extension().is_some_and(|it| it == "wants" || it == "requires"));
+        let link_dirs = entries.filter(|dir| install::is_link_dir(dir));
         durable::sync_all(&link_dirs.chain([unit_dir.clone()]).collect())
     }
 }

@@ -15,7 +15,11 @@ use std::{
 use anyhow::{Result, ensure};
 use host::{Digest, NodePath, Root, layout};
 
-pub use self::{containerd::path_for_containerd, images::Pulled, own_files::problems_for_the_agent};
+pub use self::{
+    containerd::path_for_containerd,
+    images::Pulled,
+    own_files::{decode_for_the_agent, problems_for_the_agent},
+};
 use super::{
     Machine, Pass,
     desired::{Desired, FileSpec, Origin},

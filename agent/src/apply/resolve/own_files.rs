@@ -27,6 +27,13 @@ const RESERVED: [&str; 6] = [
 ];
 const EXECUTABLE: u32 = 0o100;
 
+/// Decodes a document, and refuses one that an agent with this config directory could not live with.
+pub fn decode_for_the_agent(document: &[u8], config_dir: &Path) -> Result<Osc, Problems> {
+    let osc = Osc::decode(document)?;
+    let problems = problems_for_the_agent(&osc, &Secrets::new(), config_dir);
+    if problems.is_empty() { Ok(osc) } else { Err(Problems(problems)) }
+}
+
 /// What is wrong with those files, as far as the document and the `secrets` that have been read tell.
 pub fn problems_for_the_agent(osc: &Osc, secrets: &Secrets, config_dir: &Path) -> Vec<Problem> {
     let mut problems = Vec::new();

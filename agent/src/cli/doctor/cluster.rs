@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use host::Root;
 use http::Uri;
 use jiff::SignedDuration;
 
 use super::{Check, DEADLINE, Verdict, in_time};
 use crate::{
-    apply::resolve::{self, Secrets},
+    apply::resolve,
     certificates,
     cluster::{
         Access, Api, ApiError, Secret, credentials,
@@ -18,7 +18,6 @@ use crate::{
     config::Config,
     metrics,
     osc::Osc,
-    yaml::Problems,
 };
 
 const NAMES: [&str; 5] = ["dns", "tls", "clock", "credentials", "osc"];
@@ -122,10 +121,8 @@ fn clock(offset: Option<SignedDuration>, refusal: Option<&ApiError>) -> Option<R
 
 async fn fetch(api: &Api, name: &str, config_dir: &Path) -> Result<Osc> {
     let Some(secret) = api.get::<Secret>(name).await? else { bail!("it does not exist") };
-    let osc = Osc::decode(secret.data.get(OSC_KEY).with_context(|| format!("it has no key {OSC_KEY}"))?)?;
-    let problems = resolve::problems_for_the_agent(&osc, &Secrets::new(), config_dir);
-    ensure!(problems.is_empty(), Problems(problems));
-    Ok(osc)
+    let document = secret.data.get(OSC_KEY).with_context(|| format!("it has no key {OSC_KEY}"))?;
+    Ok(resolve::decode_for_the_agent(document, config_dir)?)
 }
 
 #[cfg(test)]

@@ -119,7 +119,7 @@ impl Watches {
         outcome = outcome.and(self.add(units, None, units));
         for entry in self.root.follow(units).into_iter().flat_map(fs::read_dir).flatten().flatten() {
             let dir = units.join(entry.file_name());
-            if dir.extension().is_some_and(|it| it == "wants" || it == "requires" || it == "upholds") {
+            if systemd::install::is_link_dir(&dir) {
                 outcome = outcome.and(self.add(&dir, None, &dir));
             }
         }

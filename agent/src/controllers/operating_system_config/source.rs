@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, btree_map::Entry};
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
-use host::Digest;
 
 use crate::{
     apply::resolve::{self, Request, Secrets},
@@ -13,8 +12,7 @@ use crate::{
         names::{NAMESPACE, OSC_KEY, annotation},
     },
     context::Context,
-    osc::{Content, Osc},
-    yaml::Problems,
+    osc::Content,
 };
 
 /// All that decides whether a config is one that we have seen. Other changes to the Secret mean nothing.
@@ -37,10 +35,9 @@ impl Source {
 
     pub fn of(secret: &Secret, host_name: String) -> Self {
         let document = secret.data.get(OSC_KEY).cloned();
-        let checksum = secret.annotation(annotation::SECRET_CHECKSUM).filter(|it| !it.is_empty()).map(str::to_owned);
         Self {
             serial: secret.annotation(annotation::SERIAL) == Some("true"),
-            checksum: checksum.unwrap_or_else(|| Digest::of(document.as_deref().unwrap_or_default()).to_string()),
+            checksum: secret.config_checksum(),
             secret_name: secret.name().to_owned(),
             document,
             host_name,
@@ -56,12 +53,7 @@ impl Source {
     pub fn decode(&self, context: &Context) -> Result<Request> {
         let secret = format!("Secret {NAMESPACE}/{}", self.secret_name);
         let document = self.document.as_ref().with_context(|| format!("{secret} has no key {OSC_KEY}: add it"))?;
-        let checked = Osc::decode(document).and_then(|osc| {
-            match resolve::problems_for_the_agent(&osc, &Secrets::new(), &context.config_dir) {
-                problems if problems.is_empty() => Ok(osc),
-                problems => Err(Problems(problems)),
-            }
-        });
+        let checked = resolve::decode_for_the_agent(document, &context.config_dir);
         let mut osc =
             checked.with_context(|| format!("{OSC_KEY} in {secret} is not valid, and nothing was changed"))?;
         osc.warnings.iter().for_each(|warning| tracing::warn!(checksum = self.checksum, "{OSC_KEY}: {warning}"));

@@ -36,6 +36,7 @@ pub async fn bootstrap_again(context: &Context, node: &Node) -> Result<()> {
     let root = &context.root;
     if let Some(pem) = root.read(layout::KUBELET_CLIENT_CERTIFICATE)? {
         let (config, pem) = (context.config.borrow().clone(), BASE64_STANDARD.encode(pem));
+        ensure!(!config.server.is_empty(), "the kubelet needs apiServer.server: set it in the agent's config");
         let kubeconfig = json!({
             "apiVersion": "v1",
             "kind": "Config",
