@@ -18,6 +18,8 @@ const REST: Duration = Duration::from_secs(120);
 /// For the Events and reports that follow a checksum.
 const SETTLING: Duration = Duration::from_secs(5);
 const OUTAGE: Duration = Duration::from_secs(20);
+/// The longest pause between an agent's attempts, and some more.
+const RETURN: Duration = Duration::from_secs(20);
 
 struct Fleet<'a> {
     testbed: &'a Testbed,
@@ -60,9 +62,15 @@ pub fn run(results: &Results) {
     thread::sleep(OUTAGE);
     let start = Timestamp::now();
     testbed.start_api_server();
-    phase("return", &mut || fleet.wait_for(&testbed.put_osc(osc.set_file("/etc/changed", "2"))));
-    assert_eq!(pids(), before, "agents have restarted");
+    thread::sleep(RETURN);
     let requests = fleet.requests_since(start);
+    phase("change_after_return", &mut || fleet.wait_for(&testbed.put_osc(osc.set_file("/etc/changed", "2"))));
+    assert_eq!(pids(), before, "agents have restarted");
+    let times: Vec<_> = requests.iter().flatten().map(|it| it.time.duration_since(start).as_secs()).collect();
+    let seconds = 0..=times.iter().copied().max().unwrap_or_default();
+    let counts: Vec<_> = seconds.map(|second| times.iter().filter(|it| **it == second).count()).collect();
+    eprintln!("Requests in each second from the API server's start: {counts:?}");
+    results.add_detail("fleet_return_requests_per_node", "requests", times.len() as f64 / SIZE as f64);
     let reads = requests.iter().flatten().filter(|it| matches!(it.verb.as_str(), "list" | "watch"));
     let agents = busiest_second(requests.iter().filter_map(|of_one| of_one.first()));
     results.add_detail("fleet_return_peak_agents", "per s", agents as f64);

@@ -64,8 +64,8 @@ pub fn run(ours: &Side, settings: &Settings, results: &Results) {
         assert!(changes > 0, "no Node has changed");
         results.add_detail("traffic_changes_to_5000_nodes", "changes", changes.into());
     });
-    // A window has one or two heartbeats.
-    results.add_ratio("traffic_bytes", "traffic_bytes_in_a_crowd", "traffic_bytes_alone", Some(2.0));
+    // A window may have one heartbeat more than the other.
+    results.add_ratio("traffic_bytes", "traffic_bytes_in_a_crowd", "traffic_bytes_alone", Some(1.25));
 }
 
 fn traffic(subject: &Subject, name: &str, results: &Results, meanwhile: impl FnOnce()) {

@@ -172,6 +172,8 @@ pub fn until_node(testbed: &Testbed, name: &str, is_wanted: impl Fn(&Node) -> bo
     let (nodes, named) =
         (Api::<Node>::all(testbed.client()), WatchParams::default().fields(&format!("metadata.name={name}")));
     let mut events = pin!(testbed.block_on(nodes.watch(&named, "")).must("watch a Node"));
+    // The watch has taken the open connection, and making the next one is no agent's time.
+    testbed.block_on(testbed.client().apiserver_version()).must("open a connection");
     let acted = now();
     act();
     let seen = async {
