@@ -79,6 +79,8 @@ struct NodeStatus {
 struct NodeInfo {
     #[serde(rename = "bootID")]
     boot_id: String,
+    #[serde(rename = "machineID")]
+    machine_id: String,
 }
 
 impl BootedNode {
@@ -89,6 +91,12 @@ impl BootedNode {
     /// The kernel's random ID of the boot in which the kubelet last reported.
     pub fn boot_id(&self) -> Option<&str> {
         Some(self.status.node_info.boot_id.as_str()).filter(|id| !id.is_empty())
+    }
+
+    /// Whether it reports from a machine whose `/etc/machine-id` is not this one. Clones may share theirs.
+    pub fn is_of_other_machine(&self, machine_id: &str) -> bool {
+        let reported = &self.status.node_info.machine_id;
+        !reported.is_empty() && !machine_id.is_empty() && reported != machine_id
     }
 }
 

@@ -147,8 +147,8 @@ impl<'a> Compute<'a> {
             401 => (Kind::Credentials, "check the credentials"),
             403 => (Kind::Forbidden, "grant the permissions and the scope that the manual lists"),
             404 => (Kind::NotFound, "delete the Node if its instance is gone, or check its providerID"),
-            500.. => (Kind::Unavailable, "it is tried again"),
-            _ => (Kind::Invalid, "check the labels"),
+            400 if reason != "resourcenotready" => (Kind::Invalid, "check the labels"),
+            _ => (Kind::Unavailable, "it is tried again"),
         };
         let said = one_line(error["message"].as_str().or(first["message"].as_str()).unwrap_or_default());
         self.fault(kind, format!("Compute Engine answered {code} ({said:.300}): {cure}"))

@@ -101,14 +101,15 @@ async fn leave(api: &Api, host_name: &str, drain_timeout: Duration) -> Result<()
     };
     // A join that found its host name taken leaves such a machine.
     if node.boot_id().is_some_and(|id| *id != boot_id) {
-        if !root.exists(layout::KUBELET_KUBECONFIG) {
+        if node.is_of_other_machine(root.read_text("/etc/machine-id")?.unwrap_or_default().trim()) {
             output::note(&format!("The Node {} is another machine's, so only this machine is cleaned", node.name()));
             return Ok(());
         }
         ensure!(
             !node.condition(condition::READY).is_some_and(Condition::is_true),
-            "the Node {} is Ready on another machine: clean this one with `gardener-node-agent reset`; or, if it has just rebooted, try again in a minute",
-            node.name()
+            "the Node {} is Ready on another machine: clean this one with `gardener-node-agent reset --config-dir {}`; or, if it has just rebooted, try again in a minute",
+            node.name(),
+            layout::BASE_DIR
         );
     }
     let is_control_plane = |node: &&BootedNode| node.label(label::ROLE_CONTROL_PLANE).is_some();

@@ -28,7 +28,11 @@ impl Pass<'_> {
         unwanted.sort_by_key(|(id, _)| std::cmp::Reverse(id.rank()));
         if unwanted.is_empty() {
             // A source that wants all that is here has taken the old one's place.
-            self.inventory.source = source_uid.ok().or(self.inventory.source.take());
+            if let Some(uid) = source_uid.ok().filter(|uid| self.inventory.trust(uid).is_err())
+                && self.source.confirm(bundles).await.is_ok()
+            {
+                self.inventory.source = Some(uid);
+            }
             return Ok(());
         }
         let certainty = async {
@@ -91,7 +95,7 @@ impl Pass<'_> {
             Some(collection) => vec![collection],
             None => return Ok(Some("what it stores while it serves no version".into())),
         };
-        let (mut uids, mut foreign) = (BTreeSet::new(), Vec::new());
+        let (mut uids, mut foreign) = (BTreeSet::from([live["metadata"]["uid"].to_string()]), Vec::new());
         for collection in collections {
             let list = self.api.read_path(&collection).await?.unwrap_or_default();
             let kind = list["kind"].as_str().unwrap_or_default().trim_end_matches("List");

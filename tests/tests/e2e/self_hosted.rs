@@ -103,10 +103,14 @@ fn a_worker_joins_its_pool_and_zone_and_leaves_as_its_budgets_allow() {
 
     // The Node of another machine with our host name is left alone.
     node.sh(&format!("{join} --zone a; systemctl stop gardener-node-agent kubelet"));
-    let elsewhere = r#"{"status": {"nodeInfo": {"bootID": "another"}}}"#;
-    testbed.kubectl(&["patch", "node", "worker-1", "--subresource=status", "-p", elsewhere]).success();
+    let differs_in = |field: &str| {
+        let patch = json!({"status": {"nodeInfo": {field: "another"}}}).to_string();
+        testbed.kubectl(&["patch", "node", "worker-1", "--subresource=status", "-p", &patch]).success();
+    };
+    differs_in("bootID");
     fails(&reset, "is Ready on another machine");
-    node.sh(&format!("rm {}; {reset}", layout::KUBELET_KUBECONFIG));
+    differs_in("machineID");
+    node.sh(&reset);
     assert!(!node.exists(layout::AGENT_KUBECONFIG));
     assert_eq!(testbed.node("worker-1").unwrap().spec.unwrap().unschedulable, None);
 }
