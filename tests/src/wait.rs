@@ -37,13 +37,21 @@ impl<T, E: std::fmt::Display> Probed for Result<T, E> {
 pub fn wait_for<P: Probed>(what: &str, deadline: Duration, mut probe: impl FnMut() -> P) -> P::Value {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         match probe().outcome() {
             Ok(value) => return value,
             Err(seen) if start.elapsed() >= deadline => panic!("waited {deadline:?} in vain for {what}{seen}"),
-            // Short waits are seen promptly, and long ones leave the processor to what they wait for.
-            Err(_) => {
-                std::thread::sleep((start.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(500)))
-            }
+            Err(_) => std::thread::sleep(pause(start.elapsed(), asked.elapsed())),
         }
     }
+}
+
+/// Short waits are seen promptly, and long ones leave the processor to what they wait for. A command in an emulated VM
+/// is so costly that asking without a longer rest would hold the VM up.
+fn pause(waited: Duration, probe_took: Duration) -> Duration {
+    let usual = (waited / 20).clamp(Duration::from_millis(10), Duration::from_millis(500));
+    if probe_took < Duration::from_millis(250) {
+        return usual;
+    }
+    (probe_took * 4).min(waited / 4).clamp(usual, Duration::from_secs(5))
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helper functions fail their tests")]
 
+mod cloud_init;
 mod common;
 mod containerd;
 mod crash;

@@ -4,18 +4,13 @@ use host::layout;
 use serde_json::Value;
 use testbed::{
     DEADLINE, Machine, NodeKind, NodeSpec, Testbed, programs, run,
-    user_data::{MachineImage, client_certificate_requests, joins_once, traces_of_token},
+    user_data::{client_certificate_requests, traces_of_token},
     wait_for,
 };
 
 use crate::common::{AGENT, KUBELET, restarted, starts, wait_for_log};
 
 const INIT: &str = "gardener-node-init.service";
-
-#[test]
-fn a_stock_vm_joins_by_cloud_init_and_only_once() {
-    joins_once(MachineImage::Stock);
-}
 
 #[test]
 fn the_script_joins_a_machine_with_its_placeholders_replaced_and_then_changes_nothing() {

@@ -57,10 +57,11 @@ fn a_vm_keeps_its_data_volume_through_an_os_update_and_joins_again_after_a_reset
     assert_eq!(wait_for("the update's result", SLOW, || result(&testbed)), "successful");
     testbed.wait_for_checksum(NODE, &checksum, SLOW);
     assert_ne!(wait_for("the machine", SLOW, || node.boot_id()), first_boot.unwrap());
+    // On a loaded machine the disk may come later than systemd waits. Then the agent's health check starts the kubelet.
+    wait_for("the kubelet", SLOW, || node.main_pid(KUBELET) != 0);
     assert_mounted();
     assert_eq!(node.read("/var/lib/kubelet/.early").unwrap(), "early");
     assert_eq!(node.read(layout::KUBELET_CLIENT_CERTIFICATE).unwrap(), certificate);
-    wait_for("the kubelet", SLOW, || node.main_pid(KUBELET) != 0);
     assert!(["Requires", "After"].iter().all(|relation| node.unit_property(KUBELET, relation).contains(VOLUME)));
     reached("updated");
 
