@@ -3,7 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 output=$1
-export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct)}
 
 platforms=()
 for machine in x86_64 aarch64; do
@@ -22,4 +21,6 @@ done
 # With the whole workspace's features, to share the tests' build.
 cargo build --locked --workspace --bin packager
 rm -rf "$output"
-"${programs%/*/*}/$(rustc --print host-tuple)/debug/packager" --output "$output" "${platforms[@]}"
+# Only the packager needs the time. Cargo would build all anew whenever it changes.
+SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct)} \
+    "${programs%/*/*}/$(rustc --print host-tuple)/debug/packager" --output "$output" "${platforms[@]}"
